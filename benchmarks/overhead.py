@@ -58,7 +58,7 @@ def main():
                 jobkit_json("submit", folder / "save.yaml", "--bucket", f"s3://{minio.new_bucket()}")
                 for _ in range(3)
             ]
-            assert all(run["checkpoint"]["size"] == 1 << 30 for run in runs)
+            assert all(run["checkpoint"]["bytes"] == 1 << 30 for run in runs)
             held, pause = (max(run["metrics"][key] for run in runs) for key in ("held", "pause"))
             print(f"| {way}, worst of 3 | {held:.3f} s | {pause:.3f} s |")
 

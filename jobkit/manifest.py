@@ -31,7 +31,7 @@ class Manifest:
     files: List[StoredFile] = field(default_factory=list)
 
     @property
-    def size(self) -> int:
+    def bytes(self) -> int:
         return sum(file.size for file in self.files)
 
 

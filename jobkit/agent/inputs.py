@@ -106,9 +106,9 @@ def _stage_checkpoint(context: AttemptContext, name: str, source: str) -> str:
     manifest = records.from_dict(Manifest, context.gather(f"input {name}", own)[0])
     folder = context.workspace.control / "inputs" / name
     path = context.interruptibly(
-        lambda: store.fetch(manifest, folder, context.byte_counter(name, manifest.size))
+        lambda: store.fetch(manifest, folder, context.byte_counter(name, manifest.bytes))
     )
-    summary = {"files": len(manifest.files), "bytes": manifest.size, "copied_files": len(manifest.files)}
+    summary = {"files": len(manifest.files), "bytes": manifest.bytes, "copied_files": len(manifest.files)}
     context.status.inputs = {
         **context.status.inputs,
         name: {"source": f"run://{run_id}/{manifest.id}", **summary},

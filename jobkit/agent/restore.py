@@ -131,10 +131,10 @@ class Restorer:
                 done.add(manifest.series)
                 continue
             if manifest.series in done:
-                if manifest.size >= room or save_folder(manifest.entry):
+                if manifest.bytes >= room or save_folder(manifest.entry):
                     left_out += bool(room)
                     continue
-                room -= manifest.size
+                room -= manifest.bytes
             problem = self._download(manifest)
             if problem:
                 self._pass_over(manifest, problem)
@@ -202,7 +202,7 @@ class Restorer:
         shutil.rmtree(self._incoming, ignore_errors=True)
         try:
             self._store.fetch(
-                manifest, self._incoming, self._context.byte_counter(manifest.name, manifest.size)
+                manifest, self._incoming, self._context.byte_counter(manifest.name, manifest.bytes)
             )
         except (CorruptError, NotFoundError) as error:
             return str(error)

@@ -70,7 +70,7 @@ class Watcher:
 
     def continue_from(self, restored: Listing, committed: Iterable[Manifest]) -> None:
         self.taken.update(restored)
-        self._usual_size.update((m.series, m.size) for m in sorted(committed, key=lambda m: m.id))
+        self._usual_size.update((m.series, m.bytes) for m in sorted(committed, key=lambda m: m.id))
 
     def observe(
         self, listing: Listing, writing: Callable[[], Container[object]], running: Callable[[], bool]

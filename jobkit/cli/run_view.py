@@ -34,7 +34,7 @@ def show_status(status: RunStatus, as_json: bool) -> None:
     facts = {
         "reason" if status.done else "note": status.message,
         "metrics": format_metrics(status.metrics),
-        "checkpoint": checkpoint and f"{checkpoint.name} ({format_size(checkpoint.size)})",
+        "checkpoint": checkpoint and f"{checkpoint.name} ({format_size(checkpoint.bytes)})",
         "stored at": status.url.removeprefix("file://"),
     }
     for name, value in facts.items():

@@ -95,11 +95,11 @@ class Puller:
     def _fetch(self, manifest: Manifest, dest: Path) -> Pulled:
         """No file reaches `dest` until all have been verified."""
         with tempfile.TemporaryDirectory(prefix=".jobkit-", dir=dest) as folder:
-            self._store.fetch(manifest, Path(folder), self._counter(manifest.size))
+            self._store.fetch(manifest, Path(folder), self._counter(manifest.bytes))
             for file in manifest.files:
                 (dest / file.path).parent.mkdir(parents=True, exist_ok=True)
                 os.replace(Path(folder, file.path), dest / file.path)
-        return Pulled(inside(dest, manifest.entry), len(manifest.files), manifest.size, manifest)
+        return Pulled(inside(dest, manifest.entry), len(manifest.files), manifest.bytes, manifest)
 
     def _sources(self) -> Iterable[_Source]:
         """For each node and path, whichever was stored last."""

@@ -80,12 +80,12 @@ def checkpoint_json(run: Run, manifest: Manifest) -> dict[str, Any]:
         {
             "path": file.path,
             "url": f"{run.paths.checkpoints}/{file.key}",
-            "size": file.size,
+            "bytes": file.size,
             "sha256": file.sha256,
         }
         for file in manifest.files
     ]
-    fields = ("id", "name", "step", "attempt", "created", "size", "metrics")
+    fields = ("id", "name", "step", "attempt", "created", "bytes", "metrics")
     return {**{name: getattr(manifest, name) for name in fields}, "files": files}
 
 

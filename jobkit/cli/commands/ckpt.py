@@ -40,7 +40,7 @@ def list_checkpoints(run: str, bucket: str | None, profile: str | None, as_json:
                 manifest.name + (" (best)" if manifest in best else ""),
                 manifest.id,
                 "-" if manifest.step is None else str(manifest.step),
-                format_size(manifest.size),
+                format_size(manifest.bytes),
                 format_age(manifest.created),
                 format_metrics(manifest.metrics, 4),
             ]

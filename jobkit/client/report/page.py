@@ -152,7 +152,7 @@ def _checkpoints(comparison: Comparison, entries: Sequence[_Entry]) -> Markup:
             tag("code", manifest.name),
             "–" if manifest.step is None else f"{manifest.step:,}",
             manifest.attempt,
-            format_size(manifest.size),
+            format_size(manifest.bytes),
             *(number(manifest.metrics[name]) if name in manifest.metrics else "–" for name in metrics),
             _when(manifest.created),
         )

@@ -43,7 +43,7 @@ def test_resnet_lincls_trains_in_an_image_of_2023(cloud, minio, s3_bucket, tmp_p
     assert run["metrics"]["top1"] > 0.7
     (file,) = run["checkpoint"]["files"]
     stored = minio.client.get_object(Bucket=s3_bucket, Key=file["url"].split("/", 3)[3])["Body"].read()
-    assert (len(stored), hashlib.sha256(stored).hexdigest()) == (file["size"], file["sha256"])
+    assert (len(stored), hashlib.sha256(stored).hexdigest()) == (file["bytes"], file["sha256"])
     (job,) = cloud.jobs
     assert "reaches the bucket through moxing" in job.log()
     assert json.loads(job.pods[0].execute(["python", "-c", LOOK_AROUND])) == [
