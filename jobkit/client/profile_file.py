@@ -65,7 +65,13 @@ class ProfileFile(Section):
 
 
 def read_profile(path: Path) -> Profile:
-    return check_profile(read_tree(path), Place(str(path), path.parent))
+    tree = read_tree(path)
+    if not tree:  # as a failed copy leaves it; the defaults would put a cluster's job on this machine
+        raise UsageError(
+            f"{path}:1: the profile is empty. Run `jobkit login --profile {path.stem}`, "
+            "write `backend: local` in it, or delete it."
+        )
+    return check_profile(tree, Place(str(path), path.parent))
 
 
 def read_tree(path: Path) -> Tree:

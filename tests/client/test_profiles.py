@@ -65,6 +65,8 @@ def test_a_profile_is_read_as_typed_however_it_was_saved(encoding):
         ("backend: SLURM", ":1: 'SLURM' is not a backend. Did you mean 'slurm'?"),
         ("format: 0", ":1: 'format' should be greater than or equal to 1"),
         ("options:\n    slurm:\n\t\tpartition: a\n", ":3: tabs and spaces are mixed"),
+        ("", ":1: the profile is empty. Run `jobkit login --profile default`"),
+        ("# nothing yet\n", ":1: the profile is empty"),
         ("- a", ":1: a profile holds `key: value` lines"),
     ],
 )
@@ -76,8 +78,15 @@ def test_a_mistake_names_its_line_and_never_a_key(content, problem):
     assert SECRET not in str(caught.value)
 
 
-def test_names_and_empty_files():
-    write("# nothing yet\n", "lab")
+def test_login_mends_an_empty_profile(tmp_path):
+    write("")
+    (tmp_path / "keys.csv").write_text(CSV)
+    login(tmp_path / "keys.csv", *PRIVATE)
+    assert load_profile().storage.secret_key == SECRET
+
+
+def test_names_and_defaults():
+    write("format: 1\n", "lab")
     assert load_profile("lab") == load_profile() == Profile()
     with pytest.raises(UsageError, match="Did you mean 'lab'"):
         load_profile("lap")
