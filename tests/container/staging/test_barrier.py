@@ -22,7 +22,7 @@ class Rank:
             str(folder), "request", Place(number, number, scheduler, job), self.meter
         )
 
-    def cross(self, copy=lambda: None, name="new"):
+    def cross(self, copy=lambda: None, name="new", claim=lambda _: True):
         def work(may_copy):
             self.calls.append(may_copy)
             if not may_copy:
@@ -30,7 +30,7 @@ class Rank:
             copy()
             return Outcome(name, 1, 1, "", copied_files=1)
 
-        return self.barrier.cross(work, lambda _: True)
+        return self.barrier.cross(work, claim)
 
     def start(self, *arguments):
         pool = ThreadPoolExecutor(1)
@@ -38,8 +38,8 @@ class Rank:
         pool.shutdown(wait=False)
         return future
 
-    def start_waiting(self):
-        future = self.start()
+    def start_waiting(self, *arguments):
+        future = self.start(*arguments)
         wait_until(lambda: "waiting" in self.phases or future.done())
         return future
 
@@ -104,6 +104,20 @@ def test_a_waiter_takes_over_from_an_interrupted_copier(tmp_path):
         Rank(tmp_path, 0).cross(interrupt)
     assert future.result(60).copied_files == 1
     assert "Taking over" in waiter.notices[0]
+
+
+def test_a_waiter_copies_again_when_the_result_is_gone(tmp_path):
+    waiter = Rank(tmp_path, 1)
+    future = waiter.start_waiting(lambda: None, "again", lambda outcome: outcome.path == "again")
+    Rank(tmp_path, 0).cross(name="evicted")
+    wait_until(lambda: waiter.calls)
+    waiter.barrier._leader_wait = 0  # rank 0 does not come back
+    assert future.result(60) == Outcome("again", 1, 1, "", copied_files=1)
+
+
+def test_a_copier_fails_when_its_own_result_is_gone(tmp_path):
+    with pytest.raises(StagingError, match="new is gone, just after data was copied"):
+        Rank(tmp_path, 0).cross(claim=lambda _: False)
 
 
 def test_without_rank_0_a_worker_copies_and_the_scheduler_fails(tmp_path, monkeypatch):
