@@ -147,7 +147,7 @@ class RecoveryLoss(nn.Cell):
 
 
 def stored_genes(weights: Weights) -> list[str]:
-    """The genes of a checkpoint, in the order of its embedding. None, for weights from elsewhere."""
+    """The genes of a checkpoint, in the order of its embedding. Empty, for weights from elsewhere."""
     return weights[GENE_NAMES].tobytes().decode().split("\n") if GENE_NAMES in weights else []
 
 
