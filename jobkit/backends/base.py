@@ -58,9 +58,16 @@ class Backend(ABC):
     def options_model(cls) -> type[BaseModel]:
         """The keys of `options.<name>` in a job file or profile."""
 
+    @classmethod
+    def outdated_options(cls, earlier: Mapping[str, Any], later: Mapping[str, Any]) -> set[str]:
+        """The keys that go with a choice in `earlier` which `later` changes. Values may be unchecked text."""
+        return set()
+
     def merge_options(self, profile: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
         """A job's own options, over those of the profile."""
-        return merge_native(profile, own)
+        # A profile keeps its region with the storage settings.
+        outdated = self.outdated_options({"region": self.settings.region, **profile}, own)
+        return merge_native(profile, {**dict.fromkeys(outdated), **own})
 
     def check(self, run: Run) -> None:  # noqa: B027
         """Raise UsageError for what cannot work from here, before anything is uploaded or contacted."""

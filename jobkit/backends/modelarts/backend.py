@@ -43,12 +43,26 @@ class ModelArtsBackend(Backend):
 
         return ModelArtsOptions
 
-    def merge_options(self, profile: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-        if own.get("image") and not {**profile, **own}.get("install_moxing"):
-            own = {"engine": None, **own}  # or the profile's engine would win over it
-        if own.get("engine", profile.get("engine")) != profile.get("engine"):
-            own = {"engine_version": None, **own}  # the profile's is another engine's
-        return super().merge_options(profile, own)
+    @classmethod
+    def outdated_options(cls, earlier: Mapping[str, Any], later: Mapping[str, Any]) -> set[str]:
+        from jobkit.backends.values import TRUE  # brings pydantic, which reading a status does not need
+
+        both, outdated = {**earlier, **later}, set()
+        if (
+            later.get("image")
+            and "engine" not in later
+            and str(both.get("install_moxing")).lower() not in TRUE
+        ):
+            outdated |= {"engine", "engine_version"}  # or the engine would win over the image
+        if earlier.get("engine") and both["engine"] != earlier["engine"]:
+            outdated.add("engine_version")
+        if (
+            earlier.get("region")
+            and later.get("region") not in (None, earlier["region"])
+            and not both.get("endpoint")
+        ):
+            outdated.add("project_id")  # each public region has its own
+        return outdated
 
     def check(self, run: Run) -> None:
         connect(bodies.options_of(run), self.settings)

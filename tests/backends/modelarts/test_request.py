@@ -8,6 +8,7 @@ import time
 import pytest
 
 from jobkit.backends.modelarts import catalog
+from jobkit.backends.modelarts.backend import ModelArtsBackend
 from jobkit.backends.modelarts.connection import connect
 from jobkit.backends.modelarts.job_keys import check_job_keys
 from jobkit.client import api, submission
@@ -134,6 +135,12 @@ def test_the_engine_of_a_job_whose_profile_names_one_with_python_3_6(submit, own
         engine is None
     )
     assert engine is None or request["algorithm"]["engine"] == engine
+
+
+@pytest.mark.parametrize(("region", "project_id"), [("cn-north-4", "p1"), ("cn-east-3", None)])
+def test_a_job_in_another_region_leaves_the_profiles_project_id(region, project_id):
+    backend = ModelArtsBackend(Session().storage, StorageSettings(region="cn-north-4"))
+    assert backend.merge_options({"project_id": "p1"}, {"region": region}).get("project_id") == project_id
 
 
 def native(section, **fields):

@@ -1,6 +1,7 @@
 """What a correct job file means."""
 
 import dataclasses
+import json
 
 import pytest
 
@@ -212,3 +213,35 @@ def test_a_recorded_job_takes_flags(project):
     for assignment, fix in (("launch=x", "--set launch: "), ("code=.", "recorded code")):
         with pytest.raises(UsageError, match=fix):
             override_job(job, sets=[assignment])
+
+
+ENGINE = {"engine": "A", "engine_version": "1"}
+ACCOUNT = {"region": "cn-north-4", "project_id": "p1"}
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "kept"),
+    [
+        (ENGINE, {"engine": "A"}, ENGINE),
+        (ENGINE, {"engine": "B"}, {}),
+        (ENGINE, {"engine_version": "2", "engine": "B"}, {}),
+        (ENGINE, {"image": "lab/a:1"}, {}),
+        (ENGINE, {"image": "lab/a:1", "install_moxing": True}, ENGINE),
+        (ENGINE, {"image": "lab/a:1", "install_moxing": False}, {}),
+        ({"engine_version": "1"}, {"engine": "B"}, {"engine_version": "1"}),
+        (ACCOUNT, {"region": "cn-north-4"}, ACCOUNT),
+        (ACCOUNT, {"region": "cn-east-3"}, {}),
+        (ACCOUNT, {"region": "lab-1", "endpoint": "https://127.0.0.1:9"}, ACCOUNT),
+    ],
+)
+def test_an_option_stays_behind_with_the_choice_that_it_belongs_to(earlier, later, kept):
+    base, child = (f"options: {json.dumps({'modelarts': values})}" for values in (earlier, later))
+    sets = [f"options.modelarts.{key}={value}" for key, value in later.items()]
+    write_files(".", {"base.yaml": RUN + base})
+    jobs = {
+        "extends": load(f"extends: base\n{child}").job,
+        "--set": load(RUN + base, sets=sets).job,
+        "rerun": override_job(load(RUN + base).job, sets=sets),
+    }
+    for way, job in jobs.items():
+        assert job.options["modelarts"] == {**kept, **later}, way
