@@ -11,7 +11,7 @@ from jobkit.backends.base import Backend, BackendStatus, Handle, Payload, Reques
 from jobkit.backends.modelarts import catalog
 from jobkit.backends.modelarts import request as bodies
 from jobkit.backends.modelarts.api import Api
-from jobkit.backends.modelarts.connection import connect
+from jobkit.backends.modelarts.connection import connect, region_of
 from jobkit.backends.modelarts.faults import JOB_NOT_FOUND, RefusedError
 from jobkit.backends.modelarts.job_keys import check_job_keys
 from jobkit.backends.modelarts.launch_files import upload_launch_files
@@ -63,6 +63,12 @@ class ModelArtsBackend(Backend):
         ):
             outdated.add("project_id")  # each public region has its own
         return outdated
+
+    def merge_options(self, profile: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+        options = super().merge_options(profile, own)
+        if options.get("project_id") and (region := region_of(options, self.settings)):
+            options["region"] = region  # recorded together, so that a rerun can tell a change of region
+        return options
 
     def check(self, run: Run) -> None:
         connect(bodies.options_of(run), self.settings)

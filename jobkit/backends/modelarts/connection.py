@@ -36,14 +36,7 @@ class Connection:
 def connect(options: Mapping[str, Any], settings: StorageSettings) -> Connection:
     """`options` are those of `options.modelarts`. Whatever is missing is a UsageError."""
     own_keys(settings)
-    endpoint = options.get("endpoint") or _variable("MODELARTS_ENDPOINT")
-    region = (
-        options.get("region")
-        or region_in(endpoint)
-        or settings.region
-        or _variable("HUAWEICLOUD_SDK_REGION")
-        or region_in(settings.endpoint or _variable("S3_ENDPOINT"))
-    )
+    endpoint, region = _own_endpoint(options), region_of(options, settings)
     project_id = options.get("project_id") or _variable("HUAWEICLOUD_SDK_PROJECT_ID")
     if not (endpoint or region):
         raise UsageError(
@@ -62,6 +55,16 @@ def connect(options: Mapping[str, Any], settings: StorageSettings) -> Connection
     endpoint = checked_endpoint(endpoint) if endpoint else public_endpoint(region or "")
     return Connection(
         endpoint, region, project_id, options.get("workspace") or "0", _ca_file(options, settings), settings
+    )
+
+
+def region_of(options: Mapping[str, Any], settings: StorageSettings) -> str | None:
+    return (
+        options.get("region")
+        or region_in(_own_endpoint(options))
+        or settings.region
+        or _variable("HUAWEICLOUD_SDK_REGION")
+        or region_in(settings.endpoint or _variable("S3_ENDPOINT"))
     )
 
 
@@ -106,6 +109,10 @@ def public_endpoint(region: str) -> str:
 def region_in(endpoint: str | None) -> str | None:
     match = _REGION_IN_HOST.search(endpoint or "")
     return match[1] if match else None
+
+
+def _own_endpoint(options: Mapping[str, Any]) -> str | None:
+    return options.get("endpoint") or _variable("MODELARTS_ENDPOINT")
 
 
 def _ca_file(options: Mapping[str, Any], settings: StorageSettings) -> str | None:

@@ -12,8 +12,10 @@ from jobkit.backends.modelarts.backend import ModelArtsBackend
 from jobkit.backends.modelarts.connection import connect
 from jobkit.backends.modelarts.job_keys import check_job_keys
 from jobkit.client import api, submission
+from jobkit.client.jobfile import override_job
 from jobkit.client.session import Session
 from jobkit.errors import UsageError
+from jobkit.resolved_job import ResolvedJob
 from jobkit.storage.settings import StorageSettings
 from tests.support.cli import jobkit
 from tests.support.modelarts.fixtures import BARE_IMAGE
@@ -141,6 +143,15 @@ def test_the_engine_of_a_job_whose_profile_names_one_with_python_3_6(submit, own
 def test_a_job_in_another_region_leaves_the_profiles_project_id(region, project_id):
     backend = ModelArtsBackend(Session().storage, StorageSettings(region="cn-north-4"))
     assert backend.merge_options({"project_id": "p1"}, {"region": region}).get("project_id") == project_id
+
+
+@pytest.mark.parametrize(("region", "project_id"), [("cn-north-4", "p1"), ("cn-east-3", None)])
+def test_a_rerun_in_another_region_leaves_the_recorded_project_id(region, project_id):
+    backend = ModelArtsBackend(Session().storage, StorageSettings(region="cn-north-4"))
+    profile = {"project_id": "p1"}
+    recorded = ResolvedJob("job", ["true"], options={"modelarts": backend.merge_options(profile, {})})
+    again = override_job(recorded, sets=[f"options.modelarts.region={region}"])
+    assert backend.merge_options(profile, again.options["modelarts"]).get("project_id") == project_id
 
 
 def native(section, **fields):
