@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -21,6 +22,13 @@ def pytest_configure():
         FLWR_TELEMETRY_ENABLED="0",
         KUBECONFIG=os.devnull,
     )
+
+
+def pytest_sessionstart():
+    """`nohup` and `&` leave signals ignored. Child processes would inherit that, but not a handler."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):

@@ -37,16 +37,12 @@ def test_a_run_from_python(stage):
 @pytest.mark.slow
 @pytest.mark.parametrize(("words", "runs"), [(["submit"], 1), (["sweep", "--grid", "x=1,2"], 2)])
 def test_ctrl_c_detaches_and_never_cancels(stage, words, runs):
-    def as_in_a_terminal():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     with subprocess.Popen(
         [*JOBKIT, *words, stage.job, "--set", "gate=go", "--json"],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=as_in_a_terminal,
     ) as process:
         assert any("Ctrl-C" in line for line in process.stderr)
         os.killpg(process.pid, signal.SIGINT)
