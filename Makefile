@@ -31,6 +31,7 @@ $(BIN)/pip:
 	$(BIN)/pip install -q -e '.[train]' --config-settings editable_mode=compat
 	touch $@
 
+# Compiling every file takes longer than the rest of the install; the tests compile the few that they import.
 .venv/dev.done: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[train,dev]' --config-settings editable_mode=compat
+	$(BIN)/pip install -q --no-compile -e '.[train,dev]' --config-settings editable_mode=compat
 	touch $@ .venv/train.done

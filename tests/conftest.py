@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import pytest
 
@@ -25,6 +26,17 @@ def pytest_configure():
 
 
 def pytest_sessionstart():
+    stop_ignoring_signals()
+    keep_bytecode()
+
+
+def keep_bytecode():
+    """Many images switch this off, and then each of thousands of processes compiles what it imports."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+
+
+def stop_ignoring_signals():
     """`nohup` and `&` leave signals ignored. Child processes would inherit that, but not a handler."""
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:

@@ -28,7 +28,7 @@ def flower_python():
             install("Flower", sys.executable, "-m", "venv", prefix)
         if not marker.exists() or marker.read_text() != wanted:
             project = ["-e", f"{ROOT}[federated]", "--config-settings", "editable_mode=compat"]
-            install("Flower", python, "-m", "pip", "install", "-q", *project)
+            install("Flower", python, "-m", "pip", "install", "-q", "--no-compile", *project)
             marker.write_text(wanted)
     return python
 
