@@ -216,8 +216,9 @@ class Pod:
         ]
         for path in ("/cache", "/tmp", "/user", "/home/ma-user"):
             words += ["--bind", self.disk(path), path]
-        # Last, or the private /tmp would hide the image of a checkout that lies in /tmp.
+        words += ["--bind", "/proc", "/proc", "--dev", "/dev"]
+        # Last, or the mounts above would hide the image of a checkout in /tmp or /dev/shm.
         for path in ("/usr", "/bin", "/lib", "/lib64", "/etc", "/sys", self.job.image.python.parent.parent):
             words += ["--ro-bind-try", path, path]
-        words += ["--bind", "/proc", "/proc", "--dev", "/dev", "--remount-ro", "/", "--chdir", folder]
+        words += ["--remount-ro", "/", "--chdir", folder]
         return [*map(str, words), "--die-with-parent"]
