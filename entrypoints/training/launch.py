@@ -34,6 +34,8 @@ def start(options: Options) -> None:
     os.environ.setdefault("DNNL_MAX_CPU_ISA", "AVX2")
     ms.set_context(mode=ms.GRAPH_MODE if options.text("mode") == "graph" else ms.PYNATIVE_MODE)
     target = _choose_device(options.text("device"))
+    if target == "CPU" and options.text("mode") == "pynative":
+        _run_operators_in_turn()
     if job.world_size() > 1:
         communication.init(_COLLECTIVES[target])
         if os.environ.get("MS_ROLE") == "MS_SCHED":
@@ -46,6 +48,14 @@ def say(text: str) -> None:
     """Print once for the whole job."""
     if job.rank() == 0:
         print(text, flush=True)
+
+
+def _run_operators_in_turn() -> None:
+    """MindSpore's queue threads spin while they wait, on the cores that the operators need."""
+    if hasattr(ms, "runtime"):
+        ms.runtime.launch_blocking()
+    else:
+        ms.set_context(pynative_synchronize=True)
 
 
 def _choose_device(wanted: str) -> str:
