@@ -57,6 +57,13 @@ class Commands(click.Group):
                 hint = f"For a parameter of the script: --set {error.option_name.lstrip('-')}=VALUE"
                 raise click.UsageError(f"No such option '{error.option_name}'. {hint}", error.ctx) from error
             raise
+        except UnicodeEncodeError as error:
+            if os.environ.get("JOBKIT_DEBUG") or sys.getfilesystemencoding() == "utf-8":
+                raise
+            raise click.ClickException(
+                f"This locale's encoding, {sys.getfilesystemencoding()}, cannot hold {error.object!r}. "
+                "Set PYTHONUTF8=1, or use a UTF-8 locale."
+            ) from error
         except (JobkitError, OSError) as error:
             if os.environ.get("JOBKIT_DEBUG") or getattr(error, "errno", None) == errno.EPIPE:
                 raise

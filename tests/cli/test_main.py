@@ -79,3 +79,19 @@ def test_completion_in_bash(words, wanted):
         echo "${{COMPREPLY[@]}}"
     """
     assert subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout == f"{wanted}\n"
+
+
+def test_a_path_that_the_locale_cannot_hold_is_named_with_the_cure(private_home, tmp_path, monkeypatch):
+    profile = private_home / "home/profiles/default.yaml"
+    profile.parent.mkdir(parents=True)
+    profile.write_text(f"bucket: {tmp_path}/数据\n", encoding="utf-8")
+    (tmp_path / "job.yaml").write_text("run: echo hi\n")
+    for name, value in {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}.items():
+        monkeypatch.setenv(name, value)
+    message = jobkit("submit", tmp_path / "job.yaml", code=1).stderr
+    assert message.startswith("Error: This locale's encoding, ascii, cannot hold")
+    assert f"{tmp_path}/数据" in message and "PYTHONUTF8=1" in message
+
+    monkeypatch.setenv("PYTHONUTF8", "1")
+    jobkit("submit", tmp_path / "job.yaml")
+    assert (tmp_path / "数据/runs").is_dir()
