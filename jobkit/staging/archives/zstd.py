@@ -1,4 +1,4 @@
-"""Reads Zstandard through the system's libzstd, on which apt, dnf and conda themselves depend."""
+"""Reads and writes Zstandard through the system's libzstd, on which apt, dnf and conda themselves depend."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from contextlib import suppress
-from typing import IO, Any, Iterator
+from typing import IO, Any, Iterable, Iterator
 
 from jobkit.errors import StagingError
 from jobkit.staging.archives.streams import CHUNK, chunks_of
@@ -19,6 +19,7 @@ _LIBRARIES = (
     "/opt/homebrew/lib/libzstd.1.dylib",
 )
 _WINDOW_LOG_MAX = 100  # the number of the parameter that limits `zstd --long`
+_CHECKSUM = 201  # and of the one that ends a frame with a checksum
 
 
 def decompress(stream: IO[bytes], source: str) -> Iterator[bytes]:
@@ -55,6 +56,37 @@ def decompress(stream: IO[bytes], source: str) -> Iterator[bytes]:
         library.ZSTD_freeDStream(context)
 
 
+def compress(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
+    """Yield one frame for `size` bytes, as the zstd command writes it. Ask `is_available` first."""
+    import ctypes
+
+    library, words, packed = _library(), ctypes.c_size_t * 3, ctypes.create_string_buffer(CHUNK)
+    context = ctypes.c_void_p(library.ZSTD_createCStream())
+
+    def step(function: Any, *more: Any) -> tuple[bytes, int]:
+        given = words(ctypes.addressof(packed), CHUNK, 0)
+        left = function(context, given, *more)
+        if library.ZSTD_isError(ctypes.c_size_t(left)):
+            raise OSError(library.ZSTD_getErrorName(ctypes.c_size_t(left)).decode())
+        return ctypes.string_at(packed, given[2]), left
+
+    try:
+        library.ZSTD_initCStream(context, 3)
+        if hasattr(library, "ZSTD_CCtx_setParameter"):  # since 1.4
+            library.ZSTD_CCtx_setParameter(context, _CHECKSUM, 1)
+            library.ZSTD_CCtx_setPledgedSrcSize(context, ctypes.c_ulonglong(size))
+        for chunk in chunks:
+            taken = words(ctypes.cast(ctypes.c_char_p(chunk), ctypes.c_void_p).value or 0, len(chunk), 0)
+            while taken[2] < len(chunk):
+                yield step(library.ZSTD_compressStream, taken)[0]
+        left = 1
+        while left:
+            data, left = step(library.ZSTD_endStream)
+            yield data
+    finally:
+        library.ZSTD_freeCStream(context)
+
+
 def is_available() -> bool:
     """Say whether this machine can read Zstandard."""
     return _library() is not None
@@ -67,7 +99,8 @@ def _library() -> Any:
             import ctypes
 
             library = ctypes.CDLL(name)
-            library.ZSTD_createDStream.restype = ctypes.c_void_p
+            library.ZSTD_createDStream.restype = library.ZSTD_createCStream.restype = ctypes.c_void_p
+            library.ZSTD_compressStream.restype = library.ZSTD_endStream.restype = ctypes.c_size_t
             library.ZSTD_decompressStream.restype = ctypes.c_size_t
             library.ZSTD_getErrorName.restype = ctypes.c_char_p
             return library
