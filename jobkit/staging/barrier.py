@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Callable, Optional, TypeVar
 
-from jobkit import errors
+from jobkit import errors, system
 from jobkit.errors import CorruptError, JobkitError, StagingError, UsageError
 from jobkit.model import records
 from jobkit.staging.locks import try_lock
@@ -71,7 +71,7 @@ class Barrier:
         self._status_path = os.path.join(folder, f"{request}.status")
         self._rank = rank
         self._meter = meter
-        self._name = f"rank {rank.rank}, process {os.getpid()} on {os.uname().nodename}"
+        self._name = f"rank {rank.rank}, process {os.getpid()} on {system.host_name()}"
         self._leader_wait = _leader_wait()
         self._arrival = _read(Status, self._status_path)
         self._heartbeat = _read(Heartbeat, self._heartbeat_path)
@@ -232,7 +232,7 @@ def _read(kind: type[T], path: str) -> T | None:
 def _write(path: str, record: object) -> None:
     """Overwrite a record in place, padded to a block, so that even a full disk takes the news that it is full."""
     data = records.dump(record).ljust(BLOCK)
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | system.BINARY, 0o666)
     try:
         os.ftruncate(descriptor, os.write(descriptor, data))
     finally:

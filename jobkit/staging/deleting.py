@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 from typing import Callable, Collection, Optional, Sequence
 
+from jobkit import system
 from jobkit.errors import UsageError
 from jobkit.staging.names import is_within
 from jobkit.storage.api import Storage
@@ -25,7 +26,9 @@ def guard_deletion(storage: Storage, dest: str, foreign: Sequence[str], confirm:
     if not foreign:
         return
     location = parse(dest)
-    folder = (os.path.realpath(location.key) if location.is_local else location.url).rstrip("/") + "/"
+    folder = (system.slashed(os.path.realpath(location.key)) if location.is_local else location.url).rstrip(
+        "/"
+    ) + "/"
     loss = (
         f"--delete would remove {count(len(foreign), 'file')} that jobkit did not put in {folder}, "
         f"such as {min(foreign)!r}."
@@ -63,10 +66,7 @@ def refuse_tracked(folder: str, doomed: Collection[str]) -> None:
 
 
 def _home_or_checkout(folder: str, foreign: Sequence[str]) -> str:
-    import pwd
-
-    homes = [os.path.expanduser("~"), *(user.pw_dir for user in pwd.getpwall() if user.pw_uid >= 1000)]
-    if any(is_within(os.path.join(os.path.realpath(home), ""), folder) for home in homes):
+    if any(is_within(os.path.join(os.path.realpath(home), ""), folder) for home in system.home_folders()):
         return "It is or holds a home folder"
     if os.path.lexists(folder + ".git") or any("/.git/" in f"{folder}{path}/" for path in foreign):
         return "It is or holds a git checkout"

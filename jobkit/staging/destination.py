@@ -16,6 +16,7 @@ import time
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Collection, Container, Iterable, Iterator
 
+from jobkit import system
 from jobkit.errors import StagingError, UsageError
 from jobkit.staging.cache import datasets
 from jobkit.staging.ledger import FOLDER, FOUND, SHARED, Ledger, entry_for, is_same_file
@@ -167,7 +168,7 @@ class Destination:
             folders.add(folder)
             if name:
                 with suppress(FileNotFoundError, IsADirectoryError):
-                    os.unlink(self.root + path)
+                    system.unlink(self.root + path)
                     removed += 1
         for folder in sorted(folders, reverse=True):
             with suppress(OSError):
@@ -216,7 +217,7 @@ class Destination:
             elif status is not None and is_folder:
                 self.adopt_tree(entry.path, path + "/")
                 continue
-            os.replace(entry.path, self.root + path)
+            system.replace(entry.path, self.root + path)
 
     def scratch(self, name: str) -> str:
         """Return a folder for unfinished files on this file system, outside this folder if possible."""
@@ -265,7 +266,7 @@ class Destination:
 
     def _inner_scratch(self) -> str:
         # Nodes that share this folder have the same cache path, but not the same host name.
-        return self.root + TEMPORARY_PREFIX + short_digest(self._state, os.uname().nodename)
+        return self.root + TEMPORARY_PREFIX + short_digest(self._state, system.host_name())
 
     def _holds(self, path: str) -> bool:
         return is_within(os.path.realpath(self.root + path), os.path.realpath(self.folder))

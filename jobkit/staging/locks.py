@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Iterator
 
+from jobkit import system
 from jobkit.errors import StagingError
 from jobkit.staging.names import refuse_broken_link
 
@@ -29,7 +29,7 @@ class Lock:
         # Closing alone leaves the lock with forked children: right for readers, wrong for a writer.
         if not self._shared:
             with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
+                system.unlock(descriptor)
         os.close(descriptor)
 
     def __enter__(self) -> Lock:
@@ -44,14 +44,14 @@ def try_lock(path: str, *, shared: bool = False, make_folder: bool = False) -> L
     try:
         if make_folder:
             os.makedirs(os.path.dirname(path), exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = system.open_to_lock(path)
     except (FileNotFoundError, FileExistsError):
         if os.path.isfile(os.path.dirname(path)):
             raise
         refuse_broken_link(os.path.dirname(path))
         return None  # its folder is being evicted
     try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        system.lock(descriptor, shared)
         if os.path.samestat(os.fstat(descriptor), os.stat(path)):
             return Lock(descriptor, shared)
     except (BlockingIOError, PermissionError, FileNotFoundError):
@@ -77,9 +77,9 @@ def lock_if_free(path: str) -> Iterator[bool]:
 
 def try_lock_folder(folder: str) -> Lock | None:
     """Lock a folder without putting a file in it, or return None if someone else has it."""
-    descriptor = os.open(folder, os.O_RDONLY)
+    descriptor = system.open_to_read(folder)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        system.lock(descriptor)
     except BlockingIOError:
         os.close(descriptor)
         return None

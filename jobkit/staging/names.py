@@ -6,6 +6,7 @@ import os
 import posixpath
 from typing import Iterable
 
+from jobkit import system
 from jobkit.errors import StagingError
 
 NAME_MAX = 255
@@ -129,9 +130,14 @@ def refuse_broken_link(folder: str) -> None:
     while not os.path.exists(folder):
         if os.path.islink(folder):
             raise StagingError(f"{folder} is a link to {os.readlink(folder)}, which does not exist.")
-        folder = os.path.dirname(os.path.abspath(folder))
+        parent = os.path.dirname(os.path.abspath(folder))
+        if parent == folder:
+            raise StagingError(f"The drive {folder} does not exist. Connect it, or choose another folder.")
+        folder = parent
 
 
 def is_within(path: str, folder: str) -> bool:
     """Say whether `path` is `folder` or lies below it, by their names alone."""
-    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+    if system.WINDOWS and "://" not in folder:
+        path, folder = system.slashed(path).lower(), system.slashed(folder).lower()
+    return path == folder or path.startswith(folder.rstrip("/") + "/")

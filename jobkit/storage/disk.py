@@ -11,6 +11,7 @@ import re
 import zlib
 from typing import Any, Iterator
 
+from jobkit import system
 from jobkit.errors import StorageError
 from jobkit.storage.pool import check_cancelled
 from jobkit.storage.store import EXECUTABLE, Data, is_private, marks_of_mode
@@ -30,7 +31,7 @@ def temporary_name(folder: str) -> str:
 
 def create(path: str, mode: int = 0o666) -> int:
     """Create a file that must not exist yet, and return its descriptor."""
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | system.BINARY, mode)
 
 
 def give_mode(path: str, marks: str) -> None:
@@ -51,7 +52,7 @@ def make_private_folder(path: str | os.PathLike[str]) -> None:
 
     os.makedirs(path, 0o700, exist_ok=True)
     found = os.lstat(path)
-    if found.st_uid != os.geteuid():
+    if found.st_uid != system.user_id():
         # Some network disks give this user's files another owner.
         with tempfile.TemporaryFile(dir=os.path.dirname(path)) as own:
             if found.st_uid != os.fstat(own.fileno()).st_uid:
@@ -65,16 +66,16 @@ def make_private_folder(path: str | os.PathLike[str]) -> None:
 
 def write_at(fd: int, data: Data, offset: int) -> None:
     """Write all of `data` at `offset`."""
-    written = os.pwrite(fd, data, offset)
+    written = system.pwrite(fd, data, offset)
     while written < len(data):
-        written += os.pwrite(fd, memoryview(data)[written:], offset + written)
+        written += system.pwrite(fd, memoryview(data)[written:], offset + written)
 
 
 def read_chunks(fd: int, start: int, length: int) -> Iterator[bytes]:
     """Yield a range of a file in chunks, and stop early if the file is shorter."""
     end = start + length
     while start < end:
-        chunk = os.pread(fd, min(CHUNK, end - start), start)
+        chunk = system.pread(fd, min(CHUNK, end - start), start)
         if not chunk:
             return
         start += len(chunk)
@@ -114,7 +115,7 @@ def has_md5(fd: int, size: int, etag: str) -> bool:
 def publish(temporary: str, path: str) -> None:
     """Move a whole file into place, even from another file system."""
     try:
-        os.replace(temporary, path)
+        system.replace(temporary, path)
         return
     except OSError as error:
         if error.errno != errno.EXDEV:
@@ -125,7 +126,7 @@ def publish(temporary: str, path: str) -> None:
     try:
         os.close(create(beside, os.stat(temporary).st_mode & 0o777))
         shutil.copyfile(temporary, beside)
-        os.replace(beside, path)
+        system.replace(beside, path)
     finally:
         discard(beside)
     discard(temporary)
@@ -143,10 +144,12 @@ def remove_tree(path: str | os.PathLike[str]) -> None:
 
     with contextlib.suppress(FileNotFoundError):
         if os.path.islink(path) or not os.path.isdir(path):
-            os.unlink(path)
+            system.unlink(path)
             return
         shutil.rmtree(path, ignore_errors=True)  # someone else may be removing it too
-        for parent, folders, _ in os.walk(path):
+        for parent, folders, files in os.walk(path):
+            for name in () if system.HAS_MODES else files:  # there it is the file that is read-only
+                system.unlink(os.path.join(parent, name))
             for folder in (parent, *(os.path.join(parent, name) for name in folders)):
                 with contextlib.suppress(OSError):
                     if not os.path.islink(folder):

@@ -7,18 +7,19 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from jobkit import system
 from jobkit.errors import UsageError, did_you_mean
 
 SCHEMES = ("obs", "s3", "file")
 
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.DOTALL)  # one letter is a drive
 _MANGLED_URL = re.compile(r"\s*(obs|s3)[:\uff1a][/\\]+(.*)", re.DOTALL | re.IGNORECASE)
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 
 
 @dataclass(frozen=True)
 class Location:
-    """A parsed URL. A local location has no bucket, and its key is the absolute path."""
+    """A parsed URL. A local location has no bucket, and its key is the absolute path, spelled with "/"."""
 
     scheme: str
     bucket: str
@@ -26,7 +27,9 @@ class Location:
 
     @property
     def url(self) -> str:
-        return f"file://{self.key}" if self.is_local else f"{self.scheme}://{self.bucket}/{self.key}"
+        if self.is_local:
+            return f"file://{self.key}" if self.key.startswith("/") else f"file:///{self.key}"
+        return f"{self.scheme}://{self.bucket}/{self.key}"
 
     @property
     def address(self) -> str:
@@ -66,7 +69,7 @@ def parse(url: str) -> Location:
             "Use obs://, s3://, file:// or a path."
         )
     if scheme == "file":
-        return _local(rest[len("localhost") :] if rest.startswith("localhost/") else rest)
+        return _local(_path_of(rest[len("localhost") :] if rest.startswith("localhost/") else rest))
     bucket, _, key = rest.partition("/")
     if not _BUCKET.fullmatch(bucket):
         raise UsageError(f"{url}: '{bucket}' is not a bucket name. Write {scheme}://BUCKET/KEY.")
@@ -80,9 +83,18 @@ def join(url: str, *parts: str) -> str:
     return url
 
 
+def _path_of(address: str) -> str:
+    """Read what follows file://, which on Windows may be /C:/folder or server/share/folder."""
+    if not system.WINDOWS or re.match(r"[A-Za-z]:|[.~]|$", address):
+        return address
+    if re.match("/[A-Za-z]:", address):
+        return address[1:]
+    return address if address.startswith(("/", "\\")) else f"//{address}"
+
+
 def _local(path: str) -> Location:
     if not path or "\0" in path:
         raise UsageError(f"{path!r} is not a path. Use obs://, s3://, file:// or a path.")
-    absolute = os.path.abspath(os.path.expanduser(path))
-    keeps_slash = path.endswith("/") and not absolute.endswith("/")
+    absolute = system.slashed(os.path.abspath(os.path.expanduser(path)))
+    keeps_slash = path.endswith(("/", os.sep)) and not absolute.endswith("/")
     return Location("file", "", absolute + "/" if keeps_slash else absolute)

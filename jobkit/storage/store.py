@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import Iterator, NamedTuple, Optional, Union
 
+from jobkit import system
 from jobkit.errors import StorageError
 from jobkit.storage.digest import Digest
 
@@ -28,6 +29,8 @@ def marks_for(private: bool, executable: bool) -> str:
 
 def marks_of_mode(mode: int) -> str:
     """Return the end of a version that tells these permissions."""
+    if not system.HAS_MODES:
+        return ""
     return marks_for(not mode & (stat.S_IRGRP | stat.S_IROTH), bool(mode & stat.S_IXUSR))
 
 

@@ -9,6 +9,7 @@ import stat
 import zlib
 from typing import Callable, NamedTuple
 
+from jobkit import system
 from jobkit.errors import CorruptError, NotFoundError, StorageError
 from jobkit.storage import disk
 from jobkit.storage.bucket import Bucket
@@ -64,7 +65,7 @@ def send_file(
     Unless `private` says otherwise, the object is as private as the file.
     """
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe must not hang
+        fd = system.open_to_read(path)
     except (FileNotFoundError, NotADirectoryError):
         raise NotFoundError(f"{path} does not exist.") from None
     except OSError as error:
@@ -90,7 +91,7 @@ class _Source:
         self.before_publish = before_publish
 
     def read(self, start: int, length: int) -> bytes:
-        data = os.pread(self.fd, length, start)
+        data = system.pread(self.fd, length, start)
         if len(data) < length:
             data += b"".join(disk.read_chunks(self.fd, start + len(data), length - len(data)))
         if len(data) < length:

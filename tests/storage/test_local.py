@@ -11,6 +11,7 @@ import zlib
 
 import pytest
 
+from jobkit import system
 from jobkit.errors import ChangedError, NotFoundError, StorageError, UsageError
 from jobkit.storage.api import Storage
 from jobkit.storage.digest import combine_crc32
@@ -154,7 +155,7 @@ def test_a_full_disk_stops_at_once_and_leaves_no_partial_file(tmp_path, monkeypa
 
     write_tree(tmp_path, {"source/a": noise(size)})
     storage, source = Storage(), str(tmp_path / "source")
-    monkeypatch.setattr(os, "pwrite", full)
+    monkeypatch.setattr(system, "pwrite", full)
     with pytest.raises(StorageError, match=r"dest/a: No space left.*Free some"):
         download_many(storage, source, storage.list(source), tmp_path / "dest", work_dir=tmp_path / "work")
     assert list(read_tree(tmp_path)) == ["source/a"]

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
+from jobkit import system
 from jobkit.errors import CorruptError, NewerFormatError, UsageError, did_you_mean
 from jobkit.model import records
 from jobkit.staging.cache import loans
@@ -53,13 +54,17 @@ def cache_root() -> Path:
     """Return JOBKIT_CACHE, else /cache where it is writable, else the user's cache folder."""
     if os.environ.get("JOBKIT_CACHE"):
         return _own_part(os.path.abspath(os.path.expanduser(os.environ["JOBKIT_CACHE"])))
-    if os.path.isdir(PLATFORM_CACHE) and _can_write(os.path.join(_own_part(PLATFORM_CACHE), "jobkit")):
+    if (
+        system.LINUX
+        and os.path.isdir(PLATFORM_CACHE)
+        and _can_write(os.path.join(_own_part(PLATFORM_CACHE), "jobkit"))
+    ):
         return _own_part(PLATFORM_CACHE)
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     if os.path.isabs(user_cache) and _can_write(os.path.join(user_cache, "jobkit")):
         return Path(user_cache)
     # A container may have no home.
-    temporary = Path(os.environ.get("TMPDIR") or "/tmp", f"jobkit-cache-{os.getuid()}")
+    temporary = Path(os.environ.get("TMPDIR") or "/tmp", f"jobkit-cache-{system.user_id()}")
     make_private_folder(temporary)
     return temporary
 
@@ -67,8 +72,8 @@ def cache_root() -> Path:
 def _own_part(root: str) -> Path:
     """Return `root` or, if another user was there first, a folder of this user's inside it."""
     with suppress(OSError):
-        if os.stat(os.path.join(root, "jobkit")).st_uid != os.geteuid():
-            own = Path(root, f"jobkit-user-{os.geteuid()}")
+        if os.stat(os.path.join(root, "jobkit")).st_uid != system.user_id():
+            own = Path(root, f"jobkit-user-{system.user_id()}")
             make_private_folder(own)
             return own
     return Path(root)
@@ -197,7 +202,7 @@ def write_record(folder: str, about: CacheRecord) -> None:
     """Replace the record in `folder` in one step."""
     path = os.path.join(folder, RECORD)
     Path(path + ".new").write_bytes(records.dump(about))
-    os.replace(path + ".new", path)
+    system.replace(path + ".new", path)
 
 
 def disk_usage(folder: str) -> tuple[int, int]:
@@ -207,7 +212,7 @@ def disk_usage(folder: str) -> tuple[int, int]:
         for name in folders + files:
             with suppress(FileNotFoundError):
                 status = os.lstat(os.path.join(parent, name))
-                seen[status.st_ino] = status.st_blocks * 512
+                seen[status.st_ino] = system.used_bytes(status)
     return sum(seen.values()), len(seen)
 
 
@@ -221,7 +226,7 @@ def subfolders(folder: str) -> list[str]:
 
 def nearest_existing(path: str) -> str:
     """Return `path` if it exists, or else its closest parent that does."""
-    while not os.path.exists(path):
+    while not os.path.exists(path) and path != os.path.dirname(path):  # a drive may be missing
         path = os.path.dirname(path)
     return path
 
@@ -278,9 +283,10 @@ def prune(
 
 def give_back(folder: str) -> None:
     """End the loans of a dataset that `sync-data` took out for whoever runs this command."""
-    from jobkit.staging.cache.holder import end_holds_of_caller
+    if system.LINUX:
+        from jobkit.staging.cache.holder import end_holds_of_caller
 
-    end_holds_of_caller(folder)
+        end_holds_of_caller(folder)
     borrower = loans.current_borrower()
     for copy in (f"{folder}/v{number}" for number in versions(folder) if borrower.lock):
         if loans.last_borrower(copy) == borrower:

@@ -9,6 +9,7 @@ import json
 import os
 from typing import NamedTuple
 
+from jobkit import system
 from jobkit.staging.locks import lock_if_free, try_lock
 from jobkit.staging.ranks import RANK, current_rank
 
@@ -35,7 +36,7 @@ def current_borrower() -> Borrower:
     if env.get("JOBKIT_RUN"):
         lock = os.path.join(env.get("JOBKIT_CONTROL", ""), ATTEMPT_LOCK)
         return Borrower(env["JOBKIT_RUN"], lock if os.path.isabs(lock) and os.path.exists(lock) else "")
-    group = f"process group {os.getpgrp()} on {os.uname().nodename}"
+    group = f"process group {system.process_group()} on {system.host_name()}"
     job = " ".join([current_rank().job, *(env.get(name, "") for name in _MEETING_POINTS)]).strip()
     if any(env.get(name) for name in RANK):
         return Borrower(f"ranks {job}", group="" if job else group)

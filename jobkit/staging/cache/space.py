@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 
+from jobkit import system
 from jobkit.errors import StagingError, UsageError
 from jobkit.staging.cache.datasets import (
     data_folder,
@@ -50,7 +51,7 @@ class DiskSpace:
         where = nearest_existing(self._folder)
         advice = "Free some (see `jobkit cache list`), or use another disk (DEST or JOBKIT_CACHE)."
         if size > free_bytes:
-            kept = format_size(_kept_free(os.statvfs(where)))
+            kept = format_size(_kept_free(system.disk_free(where)))
             raise StagingError(
                 f"Not enough space in {where}: {what} needs {format_size(size)}, and there is "
                 f"{format_size(free_bytes)} beyond the {kept} kept for outputs (JOBKIT_KEEP_FREE). {advice}"
@@ -64,11 +65,11 @@ class DiskSpace:
         self._spare_inodes = free_inodes
 
     def _free(self) -> tuple[int, int]:
-        disk = os.statvfs(nearest_existing(self._folder))
+        disk = system.disk_free(nearest_existing(self._folder))
         unlimited = 1 << 62  # some file systems report no totals
         return (
-            max(disk.f_bavail * disk.f_frsize - _kept_free(disk), 0) if disk.f_blocks else unlimited,
-            max(disk.f_favail - 8, 0) if disk.f_files else unlimited,  # less jobkit's own records
+            max(disk.free - _kept_free(disk), 0) if disk.size else unlimited,
+            unlimited if disk.inodes is None else max(disk.inodes - 8, 0),  # less jobkit's own records
         )
 
     def _evict(self, size: int, inodes: int) -> None:
@@ -111,10 +112,9 @@ def parse_size(text: str, name: str) -> int:
     return int(float(match.group(1)) * 1024 ** " KMGT".index(match.group(2) or " "))
 
 
-def _kept_free(disk: os.statvfs_result) -> int:
+def _kept_free(disk: system.DiskFree) -> int:
     if os.environ.get("JOBKIT_KEEP_FREE"):
         return parse_size(os.environ["JOBKIT_KEEP_FREE"], "JOBKIT_KEEP_FREE")
-    total = disk.f_blocks * disk.f_frsize
     if "MA_JOB_DIR" in os.environ:
-        return total // 10  # ModelArts evicts a pod whose /cache is 90% full
-    return min(total // 50, MOST_KEPT_FREE)
+        return disk.size // 10  # ModelArts evicts a pod whose /cache is 90% full
+    return min(disk.size // 50, MOST_KEPT_FREE)

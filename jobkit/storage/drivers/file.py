@@ -8,6 +8,7 @@ import os
 import stat
 from typing import Iterator
 
+from jobkit import system
 from jobkit.errors import NotFoundError, StorageError
 from jobkit.storage import disk
 from jobkit.storage.digest import Digest
@@ -54,7 +55,7 @@ class FileStore(Store):
     def delete(self, key: str) -> None:
         with disk_errors("delete", key), contextlib.suppress(*_MISSING):
             if os.path.islink(key) or not os.path.isdir(key):
-                os.unlink(key)
+                system.unlink(key)
 
     def begin_upload(self, key: str, digest: Digest) -> str:
         folder = os.path.dirname(key)
@@ -72,7 +73,7 @@ class FileStore(Store):
     def complete_upload(self, key: str, upload: str, tags: tuple[str, ...]) -> None:
         with disk_errors("write", key):
             _flush(upload)
-            os.replace(upload, key)
+            system.replace(upload, key)
             _flush(os.path.dirname(key))
 
     def abort_upload(self, key: str, upload: str) -> None:
@@ -82,13 +83,13 @@ class FileStore(Store):
         for folder, _, names in os.walk(prefix):
             for name in names:
                 if name.startswith(disk.TEMPORARY_PREFIX):
-                    yield folder, os.path.join(folder, name)
+                    yield system.slashed(folder), system.slashed(os.path.join(folder, name))
 
 
 class _FileBody(Body):
     def __init__(self, path: str, start: int, length: int | None) -> None:
         try:
-            self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe must not hang
+            self._fd = system.open_to_read(path)
         except _MISSING:
             raise NotFoundError(f"{path} does not exist.") from None
         except OSError as error:
@@ -105,7 +106,7 @@ class _FileBody(Body):
         if self._position >= self._end:
             return b""
         try:
-            chunk = os.pread(self._fd, min(limit, self._end - self._position), self._position)
+            chunk = system.pread(self._fd, min(limit, self._end - self._position), self._position)
             rewritten = os.fstat(self._fd).st_mtime_ns != self._written
         except OSError as error:
             raise disk_error("read", self._path, error) from error
@@ -164,7 +165,7 @@ def _status(path: str) -> os.stat_result | None:
 
 def _info(key: str, status: os.stat_result) -> ObjectInfo:
     # The change time gives away a rewrite whose modification time was put back.
-    version = f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
+    version = f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}-{system.changed_ns(status):x}"
     return ObjectInfo(key, status.st_size, version + marks_of_mode(status.st_mode), status.st_mtime)
 
 
@@ -172,7 +173,8 @@ def _make_folders(folder: str) -> None:
     if os.path.isdir(folder):
         return
     parent = os.path.dirname(folder)
-    _make_folders(parent)
+    if parent != folder:  # a drive may be missing
+        _make_folders(parent)
     with contextlib.suppress(FileExistsError):
         os.mkdir(folder)
     _flush(parent)
@@ -180,11 +182,7 @@ def _make_folders(folder: str) -> None:
 
 def _flush(path: str) -> None:
     try:
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)
+        system.flush(path)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):  # some mounts cannot be flushed
             raise
