@@ -31,7 +31,14 @@ def unavailable(reason):
 
 def conda_program(program, *packages, pip=()):
     """The path of `program` from these conda-forge packages, with `pip` requirements beside them."""
-    prefix = TOOLS / "+".join([*packages, *pip]).translate(str.maketrans("=<>,[]", "------"))
+    return conda_environment(*packages, pip=pip) / "bin" / program
+
+
+def conda_environment(*packages, pip=(), platform=None):
+    """The folder of an environment with these packages, for this machine or for another `platform`."""
+    names = filter(None, [*packages, *pip, platform])
+    prefix = TOOLS / "+".join(names).translate(str.maketrans("=<>,[]", "------"))
+    program = packages[0]
     with installing(prefix.name):
         if not (prefix / ".complete").exists():
             installer = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
@@ -39,11 +46,12 @@ def conda_program(program, *packages, pip=()):
                 unavailable(f"{program} comes from conda-forge: install micromamba, mamba or conda")
             shutil.rmtree(prefix, ignore_errors=True)
             channel = ["--override-channels", "-c", "conda-forge"]
+            channel += ["--platform", platform] if platform else []
             install(program, installer, "create", "-qyp", prefix, *channel, *packages, **_conda_variables())
             if pip:
                 install(program, prefix / "bin/python", "-m", "pip", "install", "-q", *pip)
             (prefix / ".complete").touch()
-    return prefix / "bin" / program
+    return prefix
 
 
 def debian_program(program, *packages):

@@ -1,0 +1,3 @@
+from tests.support.wine import windows
+
+__all__ = ["windows"]
