@@ -13,6 +13,7 @@ import sys
 import threading
 from typing import Any, Callable, NoReturn
 
+from jobkit import system
 from jobkit.errors import JobkitError, StorageError
 from jobkit.storage.api import Storage
 from jobkit.storage.pool import Pool, check_cancelled, cores
@@ -158,7 +159,7 @@ class _Child:
         try:
             # In a session of its own, Ctrl-C reaches only the parent, which then dismisses it.
             self._process: Any = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **system.DETACHED
             )
         except OSError as error:
             raise StorageError(f"Cannot start a transfer process: {error}.") from error
@@ -171,7 +172,7 @@ class _Child:
         self.send(batch)
 
     def send(self, message: object) -> None:
-        with contextlib.suppress(BrokenPipeError):  # `receive` says why it ended
+        with contextlib.suppress(OSError):  # `receive` says why it ended
             _write(self._process.stdin, message)
 
     def receive(self) -> Any:
@@ -190,7 +191,7 @@ class _Child:
     def dismiss(self) -> None:
         self._dismissed = True
         self.send("stop")
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(OSError):
             self._process.stdin.close()
 
     def reap(self) -> None:
@@ -234,7 +235,8 @@ def serve() -> NoReturn:
         while pool.error is None:
             is_idle.wait(_REPORT_SECONDS)
             is_idle.clear()
-            if os.getppid() != parent:  # a fork of the parent may be holding our pipe open
+            # A fork of the parent may be holding our pipe open. On Windows a launcher stands between us.
+            if not system.WINDOWS and os.getppid() != parent:
                 os._exit(1)
             if results:
                 _write(replies, [results.popleft() for _ in range(len(results))])

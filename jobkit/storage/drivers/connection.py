@@ -10,11 +10,11 @@ import functools
 import os
 import socket
 import struct
-import sys
 import time
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from jobkit import system
 from jobkit.errors import UsageError
 from jobkit.storage.store import Data
 
@@ -208,7 +208,7 @@ class Connections:
 
     def set_timeout(self, connection: Connection, seconds: float) -> None:
         """Limit how long one read or write on the connection may block."""
-        if self._tls or sys.platform != "linux":
+        if self._tls or not system.LINUX:
             connection.socket.settimeout(seconds)
             return
         # The kernel's own timeouts save the poll that Python puts before every call.
@@ -230,7 +230,7 @@ class Connections:
                 self._tunnel(Connection(sock, False), self._proxy)
             if self._tls:
                 sock = self._tls.wrap_socket(sock, server_hostname=name)
-            connection = TlsConnection(sock) if self._tls else Connection(sock, wait_for_all=True)
+            connection = TlsConnection(sock) if self._tls else Connection(sock, wait_for_all=system.LINUX)
             self.set_timeout(connection, self._timeout)
             return connection
         except BaseException:
