@@ -43,6 +43,8 @@ def to_metadata(digest: Digest) -> dict[str, str]:
 
 def from_metadata(fields: Mapping[str, str], prefix: str = "") -> Digest | None:
     """Read the digest in an object's metadata, or return None if it has none."""
+    if prefix + SHA256_FIELD not in fields:
+        return None
     try:
         flags = (prefix + name in fields for name in (EXECUTABLE_FIELD, PRIVATE_FIELD))
         return Digest(fields[prefix + SHA256_FIELD], int(fields[prefix + CRC32_FIELD], 16), *flags)

@@ -50,6 +50,7 @@ class Workers:
     ) -> None:
         self._storage, self._function, self._shared, self._on_result = storage, function, shared, on_result
         self._threads, self._batch_size = threads, batch
+        self._backlog = threads + (4 * batch if batch > 1 else 1)
         self._processes = min(cores(), _MOST_PROCESSES) if sys.executable and cores() > 1 else 0
         self._warm_up = 8 * batch if warm_up is None else warm_up
         self._submitted = 0
@@ -96,7 +97,8 @@ class Workers:
         with self._changed:
             self._on_result(task, result)
             del self._here.pending[number]
-            self._changed.notify()
+            if len(self._here.pending) == self._backlog - 1:  # waking the caller for each task is costly
+                self._changed.notify()
 
     def _dispatch(self) -> None:
         if len(self._takers) < self._processes and all(taker.pending for taker in self._takers):
@@ -111,8 +113,7 @@ class Workers:
             )
             self._children.append(_Child(setup, self._collect))
             self._takers.append(self._children[-1])
-        backlog = self._threads + 4 * self._batch_size if self._batch_size > 1 else self._threads + 1
-        self._wait(lambda: any(len(taker.pending) < backlog for taker in self._takers))
+        self._wait(lambda: any(len(taker.pending) < self._backlog for taker in self._takers))
         batch, self._batch = self._batch, []
         min(self._takers, key=lambda taker: len(taker.pending)).give(batch)
 

@@ -51,10 +51,7 @@ class Connection:
     def read_head(self, method: str) -> tuple[int, dict[str, str]]:
         """Wait for the answer's status and headers. The headers' names come back in lower case."""
         first, *lines = self._read_until(b"\r\n\r\n").decode("latin-1").split("\r\n")
-        headers = {}
-        for line in lines:
-            name, _, value = line.partition(":")
-            headers[name.lower()] = value.strip()
+        headers = dict(map(_parse_header, lines))
         try:
             status = int(first[9:12])
             self._left = int(headers.get("content-length", -1))
@@ -73,15 +70,10 @@ class Connection:
 
     def read(self, limit: int) -> memoryview:
         """Return the next bytes of the body, which stay valid until the next call."""
-        if not self._left and not (self._chunked and self._next_chunk()):
-            return self._view[:0]
-        wanted = limit if self._left < 0 else min(limit, self._left)
-        if self._start == self._end:
-            self._start, self._end = 0, self._receive(self._view[:wanted])
-        start = self._start
-        self._start = min(self._end, start + wanted)
-        self._advance(self._start - start)
-        return self._view[start : self._start]
+        missing = min(limit, self._left, _BUFFER - self._start) - (self._end - self._start)
+        if missing > 0 and self._start < self._end:  # so that a small object is written in one call
+            self._end += self._receive(self._view[self._end : self._end + missing])
+        return self._read_some(limit)
 
     def read_into(self, buffer: memoryview) -> int:
         """Read the next bytes of the body into `buffer`, and return their number."""
@@ -89,7 +81,7 @@ class Connection:
             count = self._receive(buffer[: self._left])
             self._advance(count)
             return count
-        chunk = self.read(len(buffer))
+        chunk = self._read_some(len(buffer))
         buffer[: len(chunk)] = chunk
         return len(chunk)
 
@@ -100,6 +92,17 @@ class Connection:
     def close(self) -> None:
         """Close the socket."""
         self.socket.close()
+
+    def _read_some(self, limit: int) -> memoryview:
+        if not self._left and not (self._chunked and self._next_chunk()):
+            return self._view[:0]
+        wanted = limit if self._left < 0 else min(limit, self._left)
+        if self._start == self._end:
+            self._start, self._end = 0, self._receive(self._view[:wanted])
+        start = self._start
+        self._start = min(self._end, start + wanted)
+        self._advance(self._start - start)
+        return self._view[start : self._start]
 
     def _advance(self, count: int) -> None:
         if self._left > 0:
@@ -144,6 +147,12 @@ class Connection:
             if not count:
                 raise ConnectionError("the connection closed early")
             self._end += count
+
+
+@functools.lru_cache(maxsize=256)  # most lines are the same in every answer
+def _parse_header(line: str) -> tuple[str, str]:
+    name, _, value = line.partition(":")
+    return name.lower(), value.strip()
 
 
 class TlsConnection(Connection):

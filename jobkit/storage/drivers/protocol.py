@@ -67,12 +67,11 @@ class Signer:
         if metadata:
             fields += sorted((f"x-amz-meta-{name}", value) for name, value in metadata.items())
         fields += self._token
-        names = ";".join([name for name, _ in fields])
-        lines = "".join([f"{name}:{value}\n" for name, value in fields])
+        names, lines, sent = _spell_out(*fields)
         request = hashlib.sha256(f"{method}\n{path}\n{query}\n{lines}\n{names}\n{payload}".encode())
         signature = hmac(f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n{request.hexdigest()}").hex()
-        return "".join([f"{name}: {value}\r\n" for name, value in fields]) + (
-            f"Authorization: AWS4-HMAC-SHA256 Credential={self._keys.access_key}/{scope}, "
+        return (
+            f"{sent}Authorization: AWS4-HMAC-SHA256 Credential={self._keys.access_key}/{scope}, "
             f"SignedHeaders={names}, Signature={signature}\r\n"
         )
 
@@ -83,6 +82,16 @@ class Signer:
         for step in steps:
             hmac = _Hmac(hmac(step))
         return now, stamp, "/".join(steps), hmac
+
+
+@functools.lru_cache(maxsize=8)  # all reads of one second have the same fields
+def _spell_out(*fields: tuple[str, str]) -> tuple[str, str, str]:
+    """Return the names of header fields, their lines as they are signed, and their lines as they are sent."""
+    return (
+        ";".join([name for name, _ in fields]),
+        "".join([f"{name}:{value}\n" for name, value in fields]),
+        "".join([f"{name}: {value}\r\n" for name, value in fields]),
+    )
 
 
 class _Hmac:
