@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Any, Callable, TypeVar
 
-from jobkit.agent.masking import Masker, secret_values, secrets_in_files
+from jobkit.agent.masking import Masker, script_has_secrets, secret_values, secrets_in_files
 from jobkit.agent.peers.group import Peers
 from jobkit.agent.platform import Platform
 from jobkit.agent.workspace import Workspace
@@ -50,6 +50,7 @@ class AttemptContext:
         self.secrets = secret_values(run.job.secrets)
         self._masker = Masker(self.secrets)
         self.file_secrets = secrets_in_files(run.job.secrets)
+        self.script_has_secrets = script_has_secrets(run.job.secrets)
         self.status = NodeStatus(attempt, self.node, socket.gethostname(), time.time())
         self.superseded = False
         self.on_point: Callable[[bytes], None] = lambda line: None  # hears each line of the node's metrics

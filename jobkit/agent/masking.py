@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 import re
-from typing import Iterable, Sequence
+from typing import Iterable, Mapping, Sequence
 from urllib.parse import quote
 
-from jobkit.storage.settings import KEY_VARIABLES, SECRET_VARIABLES
+from jobkit.storage.settings import KEY_VARIABLES, SECRET_VARIABLES, StorageSettings
 
 MASK = b"***"
+WIDE_FORM = " as "  # between a form's name and its encoding
 SHORTEST_SECRET = 6  # masking "1" or "true" would wreck the log and protect nothing
 
 # A local or Slurm job inherits the user's shell, with tokens that the job does not name.
@@ -28,7 +29,36 @@ def secret_values(names: Iterable[str]) -> list[bytes]:
 def secrets_in_files(names: Sequence[str]) -> dict[str, bytes]:
     """The values to keep out of files, each under a name by which a later attempt finds its own value."""
     short_ids = [keys[0] for keys in KEY_VARIABLES.values() if len(os.getenv(keys[0], "")) < _SHORTEST_KEY_ID]
-    return _forms([*names, *(name for name in SECRET_VARIABLES if name not in short_ids), *_evident_tokens()])
+    keys = [name for name in SECRET_VARIABLES if name not in short_ids]
+    return {**_forms([*names, *keys, *_evident_tokens()]), **_wide_forms(_forms(_given_to_script(names)))}
+
+
+def script_has_secrets(names: Sequence[str]) -> bool:
+    """Whether the ranks' environment holds any secret."""
+    return bool(_forms(_given_to_script(names)))
+
+
+def _given_to_script(names: Sequence[str]) -> list[str]:
+    withheld = withheld_keys(names)
+    present = [name for name in SECRET_VARIABLES if _TOKEN_SHAPE.fullmatch(os.getenv(name, ""))]
+    return [name for name in (*names, *present, *_evident_tokens()) if name not in withheld]
+
+
+def withheld_keys(asked_for: Sequence[str]) -> list[str]:
+    """The variables of the storage keys that the ranks do not get."""
+    if StorageSettings().chosen_driver() == "moxing":  # any keys here are the platform's, for its library
+        return []
+    return [name for names in KEY_VARIABLES.values() if not set(names) & set(asked_for) for name in names]
+
+
+def _wide_forms(forms: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Each form in UTF-16 and UTF-32. Without the zeros at its ends, ASCII is the same in both byte orders."""
+    return {
+        f"{label}{WIDE_FORM}{encoding}": value.decode(errors="replace").encode(encoding).strip(b"\0")
+        for label, value in forms.items()
+        if value not in bytes(range(256))  # or "123456" would be found in every array that counts upwards
+        for encoding in ("UTF-16LE", "UTF-16BE", "UTF-32LE", "UTF-32BE")
+    }
 
 
 def _evident_tokens() -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
@@ -12,6 +13,8 @@ from jobkit.model.file_names import CODE_FOLDER
 from jobkit.runstore.checkpoints import inside
 from jobkit.staging.names import is_within
 from jobkit.staging.options import Selection, SyncOptions
+from jobkit.storage.disk import is_private_file
+from jobkit.storage.privacy import ClosedFolders
 
 # What Python, compilers and frameworks leave in any working folder.
 _LITTER = re.compile(
@@ -74,6 +77,16 @@ class OutputTree:
             if is_within(real, root):
                 return os.path.normpath(os.path.join(name, os.path.relpath(real, root)))
         return None
+
+    def is_private(self, path: str) -> bool:
+        """Whether only its owner may read a file, by its own mode or by that of a folder of the script's."""
+        first, _, rest = path.partition("/")
+        root, own = (self.roots[first], rest) if first in self.roots else (self.output, path)
+        with suppress(OSError):  # it has gone
+            return ClosedFolders(root, root_counts=first in self.extras).hold(own) or is_private_file(
+                root / own
+            )
+        return False
 
     def is_root(self, place: str) -> bool:
         """Whether a folder is one of the tree's own, which is walked under its own name."""

@@ -18,12 +18,21 @@ class Role(str, enum.Enum):
 
 
 @dataclass(frozen=True)
+class Layer:
+    """A compressed stream or an archive's member, by its place in the file around it."""
+
+    number: int
+    level: int  # at which it was compressed
+
+
+@dataclass(frozen=True)
 class Blank:
     """The places where a file holds one secret, or where its stored copy holds a placeholder instead."""
 
     secret: str  # the variable's name
     length: int
     offsets: List[int]
+    within: List[Layer] = field(default_factory=list)  # the offsets count in the content of the last one
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,8 @@ class Upload:
     sha256: str  # of the object, so with placeholders
     blanks: List[Blank] = field(default_factory=list)
     blocks: str = ""
+    size: int = 0  # of the object, since placeholders compress differently
+    private: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,7 @@ class StoredFile:
     link: Optional[str] = None  # the target of a symbolic link, which has no object
     blanks: List[Blank] = field(default_factory=list)
     blocks: str = field(default="", repr=False)  # a digest for each block, as storage/blocks.py writes them
+    private: bool = False  # only its owner could read it
 
     def stored_as(self, upload: Upload | None) -> StoredFile:
         """This member with what its upload has shown, if that has ended."""

@@ -19,6 +19,7 @@ from jobkit.runstore import choosing
 from jobkit.runstore.history import read_record
 from jobkit.storage.api import Storage
 from jobkit.storage.pool import map_in_threads
+from jobkit.storage.privacy import keep_private
 
 PARALLEL_FILES = 8
 _MANIFEST_NAME = re.compile(rf"(\d{{4,}}-\d{{11,}}-\d+(?:{re.escape(UNCONFIRMED_SUFFIX)})?)\.json")
@@ -89,6 +90,7 @@ class CheckpointStore:
             file = placed[place]
             target = inside(folder, place)
             self._storage.download_file(self.file_url(file), target, sha256=file.sha256, on_bytes=on_bytes)
+            keep_private(target, file.private)
 
         map_in_threads(download, [place for place in placed if placed[place].link is None], PARALLEL_FILES)
         for place, file in placed.items():

@@ -1,9 +1,12 @@
 """No secret or storage key reaches the bucket, and the script still has all that it needs."""
 
+import gzip
+import io
 import os
 import runpy
 import stat
 
+import numpy
 import pytest
 
 from jobkit.errors import StorageError
@@ -61,6 +64,45 @@ def test_files_lose_their_secrets_in_the_bucket_and_have_them_again_after_a_rest
     files = pulled(run, tmp_path / "out")
     assert b"\nMY_TOKEN=***\n" in b"\n" + files["env.log"]
     assert files["checkpoint-1/config.json"] == b'{"token": "SECRET_MY_TOKE"}'
+
+
+@pytest.mark.slow
+def test_compressed_and_private_files_are_safe_in_a_folder_bucket_and_whole_after_a_restart(jobs, tmp_path):
+    script = """
+    import gzip, hashlib, numpy, shutil
+    from jobkit import job
+    token, save = os.environ["MY_TOKEN"], OUT / "checkpoint-1"
+    files = [save / "args.npz", save / "closed/model.pt", OUT / "keys/env.gz", save / "open.pt"]
+    if not RESUME:
+        os.umask(0o022)
+        save.mkdir()
+        for file in files[1:3]:
+            file.parent.mkdir(0o700)
+        numpy.savez_compressed(files[0], argv=["train.py", token])
+        files[0].chmod(0o600)
+        files[1].write_bytes(b"weights")
+        files[2].write_bytes(gzip.compress(f"token={token}".encode()))
+        files[3].write_bytes(b"weights")
+        job.commit(save, wait=60)
+    print([hashlib.sha256(file.read_bytes()).hexdigest() for file in files])
+    if not RESUME:
+        os.kill(os.getpid(), signal.SIGKILL)
+    print([bool(file.stat().st_mode & 0o044) for file in files])
+    """
+    bucket = tmp_path / "folder"
+    run = jobs.submit(script, bucket=str(bucket), secrets=["MY_TOKEN"])
+    assert run.wait().state == "succeeded"
+    assert log_of(run, attempt=2) == log_of(run, attempt=1) + "[False, False, False, True]\n"
+    files = pulled(run, tmp_path / "out")
+    assert list(numpy.load(io.BytesIO(files["checkpoint-1/args.npz"]))["argv"]) == [
+        "train.py",
+        "SECRET_MY_TOKE",
+    ]
+    assert gzip.decompress(files["keys/env.gz"]) == b"token=***"
+    for folder in (bucket, tmp_path / "out"):
+        names = ("args.npz", "model.pt", "env.gz", "open.pt")
+        readable = [{bool(file.stat().st_mode & 0o044) for file in folder.rglob(name)} for name in names]
+        assert readable == [{False}, {False}, {False}, {True}]
 
 
 @pytest.mark.slow

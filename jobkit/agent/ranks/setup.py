@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Mapping, Sequence
 
 import jobkit
+from jobkit.agent.masking import withheld_keys
 from jobkit.agent.platform import TABLE_ALONE
 from jobkit.agent.ranks.launcher_setup import launcher_variables, prepare_launcher, workers_own_files
 from jobkit.agent.workspace import KEYS_FILE
@@ -26,7 +27,7 @@ from jobkit.model.command import expand_text, rank_command, resume_values, run_v
 from jobkit.model.launchers import topology_variables
 from jobkit.model.manifest import ResumePoint
 from jobkit.model.run import PEER_KEY_VARIABLE, SCHEDULER_LOG, Run, rank_log
-from jobkit.storage.settings import KEY_VARIABLES, WITHHELD_KEYS, StorageSettings
+from jobkit.storage.settings import WITHHELD_KEYS
 
 
 @dataclass(frozen=True)
@@ -131,10 +132,7 @@ def _inherited_environment(facts: NodeFacts) -> dict[str, str]:
 
 def _without_storage_keys(env: dict[str, str], asked_for: Sequence[str], control: Path) -> dict[str, str]:
     """Move the keys that the job has not asked for to a private file, where jobkit's own calls find them."""
-    if StorageSettings().chosen_driver() == "moxing":  # any keys here are the platform's, for its library
-        return env
-    sets = [names for names in KEY_VARIABLES.values() if not set(names) & set(asked_for)]
-    keys = {name: env[name].strip() for names in sets for name in names if name in env}
+    keys = {name: env[name].strip() for name in withheld_keys(asked_for) if name in env}
     if not keys:
         return env
     file = control / KEYS_FILE

@@ -7,7 +7,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from jobkit.agent.blanks import blanked_copy
+from jobkit.agent.blanks.files import blanked_copy
 from jobkit.agent.context import AttemptContext
 from jobkit.errors import ChangedError
 from jobkit.model.manifest import StoredFile

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import List, Sequence
 
-from jobkit.agent.blanks import fill_blanks
+from jobkit.agent.blanks.files import fill_blanks
 from jobkit.agent.context import AttemptContext
 from jobkit.agent.output_tree import OutputTree
 from jobkit.agent.saves.own_disk import take_from_disk
@@ -31,6 +31,7 @@ from jobkit.runstore.history import read_record
 from jobkit.storage.api import Storage
 from jobkit.storage.disk import remove_tree
 from jobkit.storage.pool import map_in_threads
+from jobkit.storage.privacy import keep_private
 from jobkit.units import count
 
 _OLDER_SAVES_BYTES = 2 << 30
@@ -234,6 +235,7 @@ class Restorer:
                     count(file.size)
             for file in objects:
                 fill_blanks(context, target(file), file.blanks, shown(file.path))
+                keep_private(target(file), file.private)
 
         try:
             read_checkpoint_together(context, f"save {turn}", self._store, manifest, fetch, on_disk)

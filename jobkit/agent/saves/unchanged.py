@@ -30,6 +30,7 @@ class Sender:
         self._storage = storage
         self._url = context.run.paths.checkpoints
         self._place = parse(self._url)
+        self._is_direct = context.platform.shares_bucket()  # a platform may upload as another user
         self._known = KnownBlocks()
         self._failed: set[str] = set()
         self._claims = Claims(context)
@@ -38,7 +39,12 @@ class Sender:
                 self._note(file.key, file.size, Upload(file.sha256, blocks=file.blocks))
 
     def send(
-        self, source: str, key: str, before_publish: Callable[[], None], on_bytes: Callable[[int], None]
+        self,
+        source: str,
+        key: str,
+        before_publish: Callable[[], None],
+        on_bytes: Callable[[int], None],
+        private: bool = False,
     ) -> Upload:
         """Store a file under its key in checkpoints/."""
         storage, size, claimed = self._storage, os.path.getsize(source), []
@@ -58,9 +64,14 @@ class Sender:
         upload = None
         try:
             stored = storage.upload_file(
-                source, f"{self._url}/{key}", before_publish=before_publish, on_bytes=on_bytes, parts=parts
+                source,
+                f"{self._url}/{key}",
+                before_publish=before_publish,
+                on_bytes=on_bytes,
+                parts=parts,
+                private=private and self._is_direct,
             )
-            upload = Upload(stored.sha256, blocks=parts.digests if parts else "")
+            upload = Upload(stored.sha256, blocks=parts.digests if parts else "", size=stored.size)
         finally:
             if parts and parts.has_copied and not upload:  # a store that copies badly must not stop a save
                 self._failed.add(key)

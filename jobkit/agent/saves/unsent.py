@@ -17,6 +17,7 @@ from jobkit.model import records
 from jobkit.model.manifest import Manifest, Upload
 from jobkit.runstore.checkpoints import PARALLEL_FILES, CheckpointStore
 from jobkit.runstore.streams import UnsentStream, send_rest
+from jobkit.storage.disk import is_private_file
 from jobkit.storage.pool import map_in_threads
 
 
@@ -89,10 +90,11 @@ def _send(context: AttemptContext, sender: Sender, unsent: Unsent) -> tuple[dict
                 context,
                 context.storage,
                 held.source,
-                held.search(context, url),
+                held.search(context, url, count),
                 url,
                 held.require_unchanged,
                 count,
+                held.private or is_private_file(held.source),
             )
         return True
 

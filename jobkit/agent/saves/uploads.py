@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Callable, Iterable, List, Optional
 
-from jobkit.agent.blanks import blanked_copy, find_blanks
+from jobkit.agent.blanks.files import blanked_copy, find_blanks
 from jobkit.agent.context import AttemptContext
 from jobkit.agent.file_events import Change, Event
 from jobkit.agent.output_tree import FileState, OutputTree
@@ -21,7 +21,7 @@ from jobkit.errors import ChangedError, NotFoundError
 from jobkit.model.file_names import read_name
 from jobkit.model.manifest import Blank, Upload
 from jobkit.runstore.checkpoints import PARALLEL_FILES
-from jobkit.storage.disk import discard
+from jobkit.storage.disk import discard, is_private_file
 from jobkit.storage.pool import map_in_threads
 
 _COPIED_AT_ONCE = 8 << 20
@@ -36,11 +36,14 @@ class HeldFile:
     size: int
     mtime_ns: int
     blanks: Optional[List[Blank]] = None  # where it holds secrets; None until it has been searched
+    private: bool = False
 
-    def search(self, context: AttemptContext, name: str) -> list[Blank]:
+    def search(
+        self, context: AttemptContext, name: str, on_bytes: Callable[[int], None] | None = None
+    ) -> list[Blank]:
         """Find the file's secrets once. A later attempt may have other values, and could not find these."""
         if self.blanks is None:
-            self.blanks = find_blanks(context, self.source, name)
+            self.blanks = find_blanks(context, self.source, name, on_bytes)
         return self.blanks
 
     def require_unchanged(self) -> None:
@@ -58,9 +61,11 @@ def send_member(
 ) -> Upload:
     """Store one file of a save, with placeholders for its secrets."""
     held.require_unchanged()
-    found = held.search(context, posixpath.basename(key))
-    with blanked_copy(context, held.source, found) as (source, blanks):
-        return replace(sender.send(source, key, held.require_unchanged, on_bytes), blanks=blanks)
+    found = held.search(context, posixpath.basename(key), on_bytes)
+    private = held.private or is_private_file(held.source)
+    with blanked_copy(context, held.source, found, on_bytes=on_bytes) as (source, blanks):
+        upload = sender.send(source, key, held.require_unchanged, on_bytes, private)
+        return replace(upload, blanks=blanks, private=private)
 
 
 class HeldFiles:
@@ -109,6 +114,7 @@ class HeldFiles:
 
     def add(self, key: str, held: HeldFile) -> None:
         """Take over a version that is held already."""
+        self._note_privacy(key, held)
         with self._lock:
             self.waiting[key] = held
 
@@ -157,6 +163,7 @@ class HeldFiles:
             held = self.waiting.get(key)
             if held is None:
                 return
+            self._note_privacy(key, held)  # a script may close a file to others only after writing it
             try:
                 stored = send_member(self._context, self._sender, held, key, on_bytes)
             except (ChangedError, NotFoundError, FileNotFoundError) as error:
@@ -177,6 +184,9 @@ class HeldFiles:
                 k for k in keys if k.startswith(f"{newest}/")
             ]
             map_in_threads(send, turn, PARALLEL_FILES)
+
+    def _note_privacy(self, key: str, held: HeldFile) -> None:
+        held.private |= self._tree.is_private(key.partition("/")[2])
 
     def _keep(self, path: str, state: FileState, in_place: bool) -> HeldFile:
         """A link costs nothing, but only a copy survives a script that overwrites the file in place."""

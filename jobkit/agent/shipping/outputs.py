@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Container, Iterable, NamedTuple, Sequence
 
-from jobkit.agent.blanks import blanked_copy, fill_blanks, find_blanks, scratch_file
+from jobkit.agent.blanks.containers import is_container
+from jobkit.agent.blanks.files import blanked_copy, fill_blanks, find_blanks, scratch_file
 from jobkit.agent.context import AttemptContext
 from jobkit.agent.file_events import Change, Event
 from jobkit.agent.masking import SHORTEST_SECRET, unfinished_secret
@@ -24,7 +25,7 @@ from jobkit.model.run import OutputLinks
 from jobkit.runstore.checkpoints import PARALLEL_FILES, inside
 from jobkit.runstore.history import read_record
 from jobkit.storage.api import Storage
-from jobkit.storage.disk import discard, is_private_file, sha256_of
+from jobkit.storage.disk import discard, sha256_of
 from jobkit.storage.faults import RefusedError, changed
 from jobkit.storage.pool import map_in_threads
 
@@ -213,14 +214,15 @@ class Outputs:
 
     def _send_file(self, source: str, url: str, path: str) -> None:
         context, searched = self._context, FileState.of(os.stat(source))
-        blanks = find_blanks(context, source, shown(path))
+        blanks = find_blanks(context, source, shown(path), self._on_bytes)
 
         def before_publish() -> None:
             self._fence()
             if FileState.of(os.stat(source)) != searched:
                 raise changed(source)
 
-        send_output(context, context.background_storage, source, blanks, url, before_publish, self._on_bytes)
+        storage, private = context.background_storage, self._tree.is_private(path)
+        send_output(context, storage, source, blanks, url, before_publish, self._on_bytes, private)
 
     def _send_so_far(self, source: Path, url: str, path: str) -> None:
         """Store what a growing file holds now. Its writer's buffer may have ended in the middle of a secret."""
@@ -228,11 +230,11 @@ class Outputs:
         unfinished = unfinished_secret(data, secrets)
         if unfinished >= SHORTEST_SECRET:
             data = data[:-unfinished]
-        if not any(secret in data for secret in secrets):
+        may_hide_one = self._context.script_has_secrets and is_container(data)
+        if not may_hide_one and not any(secret in data for secret in secrets):
             self._fence()
-            self._context.background_storage.write_bytes(
-                url, data, private=_stays_private(self._context, source)
-            )
+            private = _stays_private(self._context, self._tree.is_private(path))
+            self._context.background_storage.write_bytes(url, data, private=private)
             return
         copy = scratch_file(self._context)
         try:
@@ -265,20 +267,21 @@ def send_output(
     url: str,
     before_publish: Callable[[], None],
     on_bytes: Callable[[int], None],
+    private: bool,
 ) -> None:
     """Store a plain output with *** for its secrets. A note of their places lets a restore fill them in."""
-    with blanked_copy(context, source, blanks, stars=True) as (copy, moved):
+    with blanked_copy(context, source, blanks, stars=True, on_bytes=on_bytes) as (copy, moved):
         if 0 < sum(len(blank.offsets) for blank in moved) <= _MOST_NOTED_BLANKS:
             before_publish()
             name = _note_name(url[len(context.run.paths.node_output(context.node)) + 1 :])
             storage.write_bytes(f"{_notes_url(context)}/{name}", records.dump(Upload(sha256_of(copy), moved)))
-        private = _stays_private(context, source)
+        private = _stays_private(context, private)
         storage.upload_file(copy, url, before_publish=before_publish, on_bytes=on_bytes, private=private)
 
 
-def _stays_private(context: AttemptContext, source: str | Path) -> bool:
+def _stays_private(context: AttemptContext, private: bool) -> bool:
     """A platform that uploads the run's folder may read it as another user."""
-    return context.platform.shares_bucket() and is_private_file(source)
+    return context.platform.shares_bucket() and private
 
 
 def fill_outputs(context: AttemptContext, folder: Path, keys: Iterable[str]) -> None:
