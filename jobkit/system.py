@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from typing import Any, NamedTuple
 
@@ -32,6 +33,8 @@ if sys.platform != "win32":
 
     # Keywords for `subprocess`: the child gets no Ctrl-C from the terminal, and outlives it.
     DETACHED: dict[str, Any] = {"start_new_session": True}
+
+    END_SIGNALS = (signal.SIGTERM, signal.SIGHUP)  # what asks a process to end, besides Ctrl-C
 
     pread, pwrite = os.pread, os.pwrite
     replace, unlink = os.replace, os.unlink
@@ -111,6 +114,8 @@ else:
 
     # A hidden console of its own, or each program that the child starts would open a window.
     DETACHED = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
+
+    END_SIGNALS = (signal.SIGTERM, signal.SIGBREAK)
 
     _READ, _WRITE, _SHARE_ALL, _OPEN_EXISTING, _OPEN_ALWAYS = 1 << 31, 1 << 30, 7, 3, 4
     _FOLDERS_TOO, _FAIL_AT_ONCE, _EXCLUSIVE, _SYNCHRONIZE = 1 << 25, 1, 2, 1 << 20

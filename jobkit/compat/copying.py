@@ -190,7 +190,7 @@ def _sync(source: ScriptPath, dest: ScriptPath, slash: str, exclude: Sequence[st
     sync(
         source.url + slash,
         dest.written_at + slash,
-        SyncOptions(exclude=exclude, merge=merge, skip_broken_links=not isinstance(source, BucketPath)),
+        SyncOptions(exclude=exclude, merge=merge, allow_placeholders=not isinstance(source, BucketPath)),
         storage=_storage(source, dest),
         copier=True,  # ranks may ask for different things, so whoever comes first copies
         on_notice=warn,

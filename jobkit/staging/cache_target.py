@@ -16,9 +16,11 @@ import stat
 from contextlib import suppress
 from typing import Container
 
+from jobkit import system
 from jobkit.staging.cache import datasets, loans
 from jobkit.staging.cache.space import DiskSpace, on_disk
-from jobkit.staging.destination import Destination, Target
+from jobkit.staging.destination import LAST_STORED, Destination, Target
+from jobkit.staging.disk_names import DiskNames
 from jobkit.staging.ledger import ARCHIVE, entry_for, is_same_file, version_of
 from jobkit.staging.listing import Listing
 from jobkit.staging.locks import Lock, try_lock
@@ -48,6 +50,9 @@ class CacheTarget(Target):
         self._root, self._source, self._options, self._borrower = root, source, options, borrower
         self.state = dataset_folder(root, source, options)
         self._reading: Lock | None = None
+
+    def names(self) -> DiskNames:
+        return DiskNames.of(self.state, list(map(datasets.files_folder, self._copies())))
 
     def open(self, listing: Listing) -> Destination:
         copies = self._copies() or [self._new_copy()]
@@ -128,7 +133,9 @@ class CacheTarget(Target):
         listing.finish()
         recorded = lent.ledger.load()
         entries = {
-            path: entry for path, entry in recorded.items() if version_of(entry).startswith("archive:")
+            path: entry
+            for path, entry in recorded.items()
+            if path == LAST_STORED or version_of(entry).startswith("archive:")
         }
         for path, _, version in listing.rows:
             if path in recorded and version_of(recorded[path]) == version:
@@ -201,7 +208,7 @@ def _remove_unrecorded(root: str, folder: str, entries: Container[str]) -> bool:
     for entry in list(os.scandir(root + folder)):
         path = folder + entry.name
         if not entry.is_dir(follow_symlinks=False):
-            is_ours, remove = path in entries, os.unlink
+            is_ours, remove = path in entries, system.unlink
         else:
             is_ours, remove = _remove_unrecorded(root, path + "/", entries), os.rmdir
         if not is_ours:

@@ -1,6 +1,6 @@
 """Which objects a source has: as the store says now, or as a saved listing says. Neither fetches any data.
 
-A saved listing is gzipped JSON lines: a header, batches of [key, size, version], and a pack's index in pieces.
+A saved listing is gzipped JSON lines: a header, batches of [key, size, version, time], and a pack's index in pieces.
 It is written and read as a stream, so its size does not show in memory.
 """
 
@@ -81,8 +81,7 @@ class SavedContents(Contents):
 
     def objects(self) -> Iterator[ObjectInfo]:
         for document in self._documents():
-            for key, size, version in document.get("objects", ()):
-                yield ObjectInfo(key, size, version, 0)
+            yield from map(ObjectInfo._make, document.get("objects", ()))
 
     def pack_index(self, listed: ObjectInfo) -> Iterator[bytes]:
         return (document["index"].encode("latin-1") for document in self._documents() if "index" in document)
@@ -107,7 +106,7 @@ def save(contents: Contents, path: str | os.PathLike[str], on_objects: Callable[
 
         write(format=FORMAT, name=contents.name)
         for batch in iter(lambda: list(itertools.islice(objects, BATCH)), []):
-            write(objects=[info[:3] for info in batch])
+            write(objects=batch)
             index = next((info for info in batch if info.key == INDEX), index)
             on_objects(len(batch))
         for piece in contents.pack_index(index) if index and contents.name is None else ():

@@ -19,6 +19,7 @@ from typing import Collection, Container, Iterable, Iterator
 from jobkit import system
 from jobkit.errors import StagingError, UsageError
 from jobkit.staging.cache import datasets
+from jobkit.staging.disk_names import DiskNames
 from jobkit.staging.ledger import FOLDER, FOUND, SHARED, Ledger, entry_for, is_same_file
 from jobkit.staging.listing import Listing
 from jobkit.staging.locks import try_lock_folder
@@ -28,6 +29,9 @@ from jobkit.storage.disk import TEMPORARY_PREFIX, remove_tree
 from jobkit.storage.store import EXECUTABLE, is_private
 
 OTHER_CACHE_WAIT = 600.0
+LAST_STORED = (
+    "\0stored"  # the ledger's key for the time of the newest object that the folder has been compared with
+)
 
 
 class Destination:
@@ -38,7 +42,7 @@ class Destination:
 
     def __init__(self, folder: str, ledger: str, state: str, *, in_cache: bool, delete: bool) -> None:
         self.folder = folder
-        self.root = os.path.join(folder, "")
+        self.root = system.slashed(os.path.join(folder, ""))
         self.ledger = Ledger(ledger)
         self.in_cache = in_cache
         self.is_lent = self.is_lent_to_another = False  # a copy in the cache that is in use must not change
@@ -85,16 +89,19 @@ class Destination:
         """Say whether a ledger entry proves that a file is this version and has not been touched since."""
         return bool(version) and entry.lstrip(FOUND) == entry_for(status, version)
 
-    def mend_mode(self, path: str, status: os.stat_result, marks: str) -> os.stat_result:
-        """Give a file whose content is right the mode that `marks`, the end of a version, tell."""
+    def mend_mode(self, path: str, status: os.stat_result, marks: str, is_untouched: bool) -> os.stat_result:
+        """Give a file whose content is right the mode that `marks`, the end of a version, tell.
+
+        It loses its execute bits only if the user cannot have set them.
+        """
         mode = wanted = stat.S_IMODE(status.st_mode)
-        if self.in_cache:
+        if self.in_cache or is_untouched:
             wanted = mode & ~0o111 | 0o600
         if is_private(marks):
             wanted &= 0o700
         if marks.endswith(EXECUTABLE):
             wanted |= (wanted & 0o444) >> 2
-        if wanted == mode or self.is_lent:
+        if wanted == mode or self.is_lent or not system.HAS_MODES:
             return status
         with suppress(PermissionError):  # some disks have no modes
             os.chmod(self.root + path, wanted)
@@ -127,6 +134,11 @@ class Destination:
     def inward_links(self, paths: Iterable[str]) -> list[str]:
         """Return those of `paths` that are links to somewhere else in this folder."""
         return [path for path in paths if os.path.islink(self.root + path) and self._holds(path)]
+
+    def record_listing(self, listing: Listing) -> None:
+        """Note in the ledger the source's folders, and how new its objects were."""
+        self.record_folders(listing.markers)
+        self.ledger.record_all([(LAST_STORED, f"0 0 0 {listing.last_stored}")])
 
     def record_folders(self, paths: Iterable[str]) -> None:
         """Note in the ledger that these folders came from the source."""
@@ -191,7 +203,7 @@ class Destination:
 
     def recorded_by_others(self, paths: Collection[str]) -> Iterator[tuple[str, str, str]]:
         """Yield (ledger, path, entry) for each of `paths` that another sync put here, even from a nested DEST."""
-        here = os.path.join(os.path.realpath(self.folder), "")
+        here = system.slashed(os.path.join(os.path.realpath(self.folder), ""))
         for state in [] if self.in_cache or not paths else datasets.subfolders(os.path.dirname(self._state)):
             about = datasets.read_record(state)
             if about is None or os.path.basename(state) != datasets.target_name(about.path):
@@ -199,6 +211,7 @@ class Destination:
             if not (is_within(about.path, here[:-1]) or is_within(here, about.path)):
                 continue
             there = os.path.join(about.path if os.path.isdir(about.path) else os.path.dirname(about.path), "")
+            there = system.slashed(there)
             for name in os.listdir(state):
                 ledger = os.path.join(state, name)
                 if name.endswith(".ledger") and ledger not in (self.ledger.path, *self.outdated_ledgers):
@@ -277,6 +290,10 @@ class Target:
 
     state: str
 
+    def names(self) -> DiskNames:
+        """Return the names that the folder can hold."""
+        raise NotImplementedError
+
     def open(self, listing: Listing) -> Destination:
         """Return the folder as it is, without writing anything."""
         raise NotImplementedError
@@ -316,6 +333,9 @@ class PathTarget(Target):
         self._real_path = os.path.realpath(path)
         self.state = datasets.state_folder(root, self._real_path)
         self._share: list[object] = []  # the source, the patterns and the number of shares
+
+    def names(self) -> DiskNames:
+        return DiskNames.of(self._path, [self._path])
 
     def open(self, listing: Listing) -> Destination:
         folder = os.path.normpath(self._path)

@@ -18,10 +18,11 @@ from jobkit.errors import StagingError, UsageError
 from jobkit.model.resolved_job import Input
 from jobkit.staging.archives import formats, parts
 from jobkit.staging.archives.streams import Packed, Part
-from jobkit.staging.archives.tree import is_same_content
+from jobkit.staging.archives.tree import Tree, is_same_content
 from jobkit.staging.archives.unpacking import Findings, Unpacked, Unpacker, inspect, local_part
 from jobkit.staging.cache.space import DiskSpace
 from jobkit.staging.destination import Destination
+from jobkit.staging.disk_names import EXAMPLES, describe_renamed
 from jobkit.staging.ledger import ARCHIVE
 from jobkit.staging.listing import Listing, Row, Rows
 from jobkit.staging.options import SyncOptions, short_digest
@@ -142,7 +143,7 @@ def extract(
     options = listing.options
     if not listing.name:  # a folder's patterns pick whole archives
         options = SyncOptions(extract=True, encoding=options.encoding, nested=options.nested)
-    unpacker = Unpacker(dest.empty_scratch("trees"), options, space, listing.meter)
+    unpacker = Unpacker(dest.empty_scratch("trees"), options, space, listing.meter, listing.names)
     for archive, packed in _opened(listing, _doomed_first(archives), dest, space):
         listing.meter.begin("extracting", 0, archive.size)
         content = unpacker.unpack(packed)
@@ -151,7 +152,15 @@ def extract(
         prefix = archive.path[: archive.path.rfind("/") + 1]
         if options.nested and content.is_flat and not listing.name:  # or classes, or train and val, would mix
             prefix = formats.stem(archive.path) + "/"
-        yield Extracted(archive, content, prefix)
+        tree, names = content.tree, listing.names
+        # A member may also clash with a loose file, or with one of another archive.
+        if names and any(names.refit(prefix + n) != prefix + n for n in sorted(tree.folders | tree.files)):
+            tree = Tree(dest.scratch("fitted"), packed.source, space, names)
+            tree.adopt(content.tree, prefix)
+            prefix = ""
+        tree.make_links()
+        content.findings.tagged, content.findings.tagged_examples = len(tree.tagged), tree.tagged[:EXAMPLES]
+        yield Extracted(archive, content._replace(tree=tree), prefix)
 
 
 def publish(
@@ -210,6 +219,9 @@ def report(listing: Listing, entries: Mapping[str, str]) -> None:
             f"Names in {source} are not UTF-8, and were read as GB2312, such as {chinese[0]!r}. "
             "If that is wrong, pass --encoding, or set `encoding` in a job."
         )
+    tagged = [pair for one in found.values() for pair in one.tagged_examples]
+    if tagged:
+        say(describe_renamed(source, tagged, sum(one.tagged for one in found.values())))
     for number, what in (
         (sum(one.litter for one in found.values()), "that macOS added (.DS_Store, ._*)"),
         (sum(one.devices for one in found.values()), "with no content (devices, pipes)"),
@@ -280,8 +292,4 @@ def _at_source(listing: Listing, path: str, rows: Sequence[Row]) -> Packed:
 
 
 def _address(listing: Listing, path: str) -> str:
-    return (
-        listing.url_of(path).replace("file://", "", 1)
-        if parse(listing.base).is_local
-        else listing.url_of(path)
-    )
+    return parse(listing.url_of(path)).address

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import hashlib
 import itertools
 import marshal
@@ -10,10 +11,12 @@ import threading
 from contextlib import suppress
 from typing import Callable, Iterable, Iterator, NamedTuple, Tuple
 
+from jobkit import system
 from jobkit.errors import StagingError, StorageError, UsageError, did_you_mean
 from jobkit.staging.cache.space import DiskSpace, on_disk
 from jobkit.staging.contents import Contents, LiveContents, base_of, single_file
-from jobkit.staging.names import DiskLayout, is_litter
+from jobkit.staging.disk_names import DiskNames
+from jobkit.staging.names import DiskLayout, FittedLayout, is_litter
 from jobkit.staging.options import Selection, SyncOptions
 from jobkit.staging.packs.index import INDEX, SHARD, Pack
 from jobkit.staging.placeholders import POINTER_SIZES, broken_link, refuse_pointer
@@ -22,7 +25,7 @@ from jobkit.storage.api import Storage
 from jobkit.storage.location import parse
 from jobkit.storage.pool import Pool
 from jobkit.storage.progress import Meter
-from jobkit.storage.store import BROKEN_LINK, ObjectInfo
+from jobkit.storage.store import BROKEN_LINK, ObjectInfo, marks_for, marks_of_mode
 from jobkit.storage.transfer import download_many
 
 BATCH = 1000
@@ -108,7 +111,8 @@ class Listing:
     """The files of a source that a sync selects, and the means to fetch exactly the listed versions.
 
     The first few thousand are listed at once. `finish` or `stream` lists the rest. They come from
-    `contents` if that is given, and otherwise from the store.
+    `contents` if that is given, and otherwise from the store. With `names`, the rows have the paths that
+    the files get on that disk.
     """
 
     def __init__(
@@ -120,6 +124,7 @@ class Listing:
         *,
         unpack: bool = True,
         contents: Contents | None = None,
+        names: DiskNames | None = None,
     ) -> None:
         self.storage = storage
         self.source = source
@@ -128,10 +133,12 @@ class Listing:
         self.rows = Rows()
         self.is_share = options.split is not None and options.split[1] > 1
         self.other_shares = Rows()
-        self.layout = DiskLayout(source)
+        self.names = None if names is None or names.is_plain else names
+        self.layout = FittedLayout(source, self.names.fit) if self.names else DiskLayout(source)
         self.markers: list[str] = []  # folders that the source lists by name, even if they are empty
         self.pack: Pack | None = None
         self.done = False
+        self._stored_at = array.array("d")  # for each row, by the store's clock
         self._hash = hashlib.sha256()
         self._error: BaseException | None = None
         self._cancelled = False
@@ -160,7 +167,29 @@ class Listing:
         """Give a single file another name at its destination."""
         if self.name and name != self.name:
             self.rows = Rows((name, size, version) for _, size, version in self.rows)
-            self.layout.renamed = {name: self.name}
+            self.layout.renamed, self.layout.tagged = {name: self.name}, []
+
+    @property
+    def last_stored(self) -> float:
+        """When the newest object was stored."""
+        return max(self._stored_at, default=0.0)
+
+    def stored_since(self, moment: float) -> set[str]:
+        """Return the paths whose mode may have changed since `moment`, which a bucket's versions do not show."""
+        if self.tells_modes or self.last_stored <= moment:
+            return set()
+        return {row[0] for row, stored_at in zip(self.rows, self._stored_at) if stored_at > moment}
+
+    @property
+    def tells_modes(self) -> bool:
+        """Whether each version ends in the marks of the file's mode."""
+        return self.pack is not None or parse(self.base).is_local
+
+    def ask_marks(self, path: str) -> str:
+        """Ask the bucket for the marks of an object's mode."""
+        location = parse(self.url_of(path))
+        head = self.storage.bucket(location).head(location.key)
+        return marks_for(head.digest.private, head.digest.executable) if head and head.digest else ""
 
     def finish(self) -> None:
         """List the rest of the source."""
@@ -232,6 +261,22 @@ class Listing:
         space.require(rows.disk_bytes, rows.files, f"relaying {self.source}")
         self.fetch_many(rows, folder)
 
+    def fetch_numbered(self, rows: Rows, folder: str, space: DiskSpace) -> dict[str, tuple[str, str]]:
+        """Like `fetch_group`, for a disk that cannot hold every name or mode. Return each path's file and marks."""
+        disk.remove_tree(folder)
+        space.require(rows.disk_bytes, rows.files, f"relaying {self.source}")
+        copies = {}
+
+        def fetch(row: Row, file: str) -> None:
+            self.fetch(row, file, None, lambda _: None)
+            marks = marks_of_mode(os.stat(file).st_mode) if system.HAS_MODES else self.ask_marks(row[0])
+            copies[row[0]] = file, marks
+
+        with Pool(16) as pool:
+            for number, row in enumerate(rows):
+                pool.submit(fetch, row, os.path.join(folder, str(number)))
+        return copies
+
     def __enter__(self) -> Listing:
         return self
 
@@ -279,25 +324,28 @@ class Listing:
         return itertools.chain(first, objects)
 
     def _take(self, objects: Iterator[tuple[str, int, str, float]]) -> Iterator[None]:
-        selection, add_file = self._selection, self.layout.add_file
+        selection, add_file, note_time = self._selection, self.layout.add_file, self._stored_at.append
         seen = 0
         while True:
             batch = list(itertools.islice(objects, BATCH))
             rows, lines = [], []
-            for key, size, version, _ in batch:
+            for key, size, version, stored_at in batch:
                 if key.endswith("/"):
                     self._add_marker(key, size)
                     continue
                 if version == BROKEN_LINK:
-                    if selection.matches(key) and not self.options.skip_broken_links:
+                    if selection.matches(key) and not self.options.allow_placeholders:
                         raise broken_link(parse(self.base).key + key)
                     continue
                 seen += 1
                 if selection.is_everything or selection.takes(key):
                     rows.append((add_file(key), size, version))
                     lines.append(f"{key}\0{size}\0{version}\0")
-                elif self.is_share and selection.matches(key):
-                    self.other_shares.append((key, size, version))
+                    note_time(stored_at)
+                    continue
+                path = self.names.fit(key) if self.names else key  # a file has one name under any pattern
+                if self.is_share and selection.matches(key):
+                    self.other_shares.append((path, size, version))
             self.rows.extend(rows)
             self._hash.update("".join(lines).encode("utf-8", "surrogatepass"))
             if len(batch) < BATCH:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
-from typing import Iterable
+from typing import Callable, Iterable
 
 from jobkit import system
 from jobkit.errors import StagingError
@@ -52,6 +52,7 @@ class DiskLayout:
         self.source = source
         self.folders: dict[str, str] = {}  # path -> a key that needs it; parents come first
         self.renamed: dict[str, str] = {}  # path -> key, where the two differ
+        self.tagged: list[tuple[str, str]] = []  # (name, path) of the files whose name the disk cannot hold
         self.is_plain = True  # every key is its own path, so the order of keys is that of paths
         self._stems: list[str] = []  # earlier files whose name the current key starts with
 
@@ -123,6 +124,34 @@ class DiskLayout:
             f"{self.source} holds {file!r} and {inside!r}, and one name cannot be both a file and a folder. "
             "Rename or exclude one of them."
         )
+
+
+class FittedLayout(DiskLayout):
+    """The layout on a disk that cannot hold every name. `fit` gives each path its place there."""
+
+    def __init__(self, source: str, fit: Callable[[str], str]) -> None:
+        super().__init__(source)
+        self._as_named = DiskLayout(source)
+        self._fit = fit
+
+    def add_file(self, key: str) -> str:
+        named = self._as_named.add_file(key)
+        path = self._fit(named)
+        if path != named:
+            self.tagged.append((named, path))
+        if path != key:
+            if path in self.renamed:
+                raise self._same_path(self.renamed[path], key)
+            self.renamed[path] = key
+        self._add_folders(path.rpartition("/")[0], key)
+        self.is_plain = self._as_named.is_plain
+        return path
+
+    def add_folder(self, key: str) -> str:
+        path = self._fit(self._as_named.add_folder(key))
+        self._add_folders(path, key)
+        self.is_plain = self._as_named.is_plain
+        return path
 
 
 def refuse_broken_link(folder: str) -> None:

@@ -29,7 +29,7 @@ class SyncOptions:
     dry_run: bool = False
     merge: bool = False  # keep in DEST what an earlier sync brought and the source has since lost
     nested: bool = False  # also unpack the archives inside archives
-    skip_broken_links: bool = False  # for a script's own folders, which are no dataset
+    allow_placeholders: bool = False  # skip broken links and copy git-lfs pointers, in a script's own folders
 
     def __post_init__(self) -> None:
         if isinstance(self.include, str) or isinstance(self.exclude, str):

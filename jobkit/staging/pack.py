@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import stat
 import tarfile
 import zlib
 from typing import IO, Callable, NamedTuple
@@ -12,6 +11,7 @@ from typing import IO, Callable, NamedTuple
 from jobkit.errors import ChangedError, UsageError
 from jobkit.staging.cache import datasets
 from jobkit.staging.cache.space import DiskSpace
+from jobkit.staging.disk_names import DiskNames
 from jobkit.staging.listing import Listing, Rows, groups
 from jobkit.staging.names import is_within
 from jobkit.staging.options import Outcome, SyncOptions, short_digest
@@ -24,7 +24,7 @@ from jobkit.storage.disk import remove_tree
 from jobkit.storage.location import parse
 from jobkit.storage.pool import Pool, check_cancelled
 from jobkit.storage.progress import Meter, Progress
-from jobkit.storage.store import is_private, marks_of_mode
+from jobkit.storage.store import EXECUTABLE, is_private, marks_of_mode
 from jobkit.storage.transfer import same_content
 
 SHARD_SIZE = 256 << 20
@@ -123,12 +123,15 @@ class _Writer:
         folder, origin = os.path.join(self._scratch, str(number)), parse(self._listing.base)
         os.makedirs(folder)
         files = origin.key if origin.is_local else os.path.join(folder, "files")
-        if not origin.is_local:
+        copies: dict[str, tuple[str, str]] = {}
+        if not (origin.is_local or DiskNames.of(folder).is_plain):
+            copies = self._listing.fetch_numbered(rows, files, self._space)
+        elif not origin.is_local:
             self._listing.fetch_group(rows, files, self._space)
         self._space.require(rows.disk_bytes, 1, f"a shard of {self._listing.source}")
         path = os.path.join(folder, "shard.tar")
         with open(path, "wb", buffering=CHUNK) as file:
-            shard = self._write_tar(number, rows, files, file)
+            shard = self._write_tar(number, rows, files, copies, file)
         url = self._base + shard.name
         if shard.name not in self._existing or not same_content(self._storage, path, url):
             self._storage.upload_file(path, url, private=bool(shard.private))
@@ -138,7 +141,9 @@ class _Writer:
         self._lines[number] = shard.line()
         self._names.add(shard.name)
 
-    def _write_tar(self, number: int, rows: Rows, folder: str, tar: IO[bytes]) -> Shard:
+    def _write_tar(
+        self, number: int, rows: Rows, folder: str, copies: dict[str, tuple[str, str]], tar: IO[bytes]
+    ) -> Shard:
         shard, digest = Shard("", 0, [], [], [], [], [], []), hashlib.sha256()
 
         def write(data: bytes) -> None:
@@ -147,13 +152,15 @@ class _Writer:
 
         for path, size, _ in rows:
             check_cancelled()
-            with open(os.path.join(folder, path), "rb", buffering=0) as file:
+            copy, marks = copies.get(path) or (os.path.join(folder, path), "")
+            with open(copy, "rb", buffering=0) as file:
                 status, header = os.fstat(file.fileno()), tarfile.TarInfo(path)
+                marks = marks or marks_of_mode(status.st_mode)
                 header.size, header.mtime = size, MEMBER_TIME
-                if status.st_mode & stat.S_IXUSR:
+                if marks.endswith(EXECUTABLE):
                     header.mode = 0o755
                     shard.executable.append(len(shard.paths))
-                if is_private(marks_of_mode(status.st_mode)):
+                if is_private(marks):
                     header.mode &= 0o700
                     shard.private.append(len(shard.paths))
                 write(header.tobuf(tarfile.GNU_FORMAT, "utf-8", "surrogateescape"))

@@ -5,17 +5,15 @@ from __future__ import annotations
 import os
 import stat
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from jobkit.staging.cache.space import on_disk
-from jobkit.staging.destination import Destination
+from jobkit.staging.destination import LAST_STORED, Destination
 from jobkit.staging.ledger import ARCHIVE, FOLDER, FOUND, SHARED, entry_for, is_same_file, version_of
 from jobkit.staging.listing import Listing, Row, Rows
 from jobkit.staging.packs.index import version_for
 from jobkit.storage import disk
-from jobkit.storage.location import parse
 from jobkit.storage.pool import Pool
-from jobkit.storage.store import marks_for
 from jobkit.storage.transfer import has_content
 
 if TYPE_CHECKING:
@@ -43,9 +41,19 @@ class SyncPlan:
         return not (self.fetch.files or self.archives or self.stale or self.missing_folders)
 
 
+class _Unproven(NamedTuple):
+    """The files whose content must be compared."""
+
+    rows: Rows
+    found: set[str]  # not put there by jobkit
+    untouched: set[str]  # as jobkit left them, so only the source can have changed
+
+
 def make_plan(listing: Listing, dest: Destination, entries: dict[str, str]) -> SyncPlan:
     """Compare a finished listing with the folder. This empties `entries`, the ledger's content, to save memory."""
     plan, options = SyncPlan(loose=listing.rows, stale=entries), listing.options
+    compared = entries.pop(LAST_STORED, "")
+    stored_again = listing.stored_since(float(version_of(compared))) if compared else set()
     archives: list[Archive] = []
     of_other_shares: list[Archive] = []
     if options.extract:
@@ -67,9 +75,11 @@ def make_plan(listing: Listing, dest: Destination, entries: dict[str, str]) -> S
         lost_folders = tuple(
             link + "/" for link in links if options.delete or dest.in_cache or link in entries
         )
-        unproven, found = _review_files(dest, plan, options.verify, lost_folders)
-        if unproven.files:
-            _compare_content(listing, dest, plan, unproven, found)
+        unproven = _review_files(dest, plan, options.verify, lost_folders, stored_again)
+        if unproven.rows.files:
+            _compare_content(listing, dest, plan, unproven)
+        if stored_again or not compared:
+            plan.confirmed[LAST_STORED] = f"0 0 0 {listing.last_stored}"
     for folder in listing.markers:
         entries.pop(folder + "/", None)
         plan.missing_folders = plan.missing_folders or not os.path.isdir(dest.root + folder)
@@ -97,10 +107,11 @@ def _spare_other_shares(listing: Listing, dest: Destination, plan: SyncPlan, tag
 
 
 def _review_files(
-    dest: Destination, plan: SyncPlan, verify: bool, lost_folders: tuple[str, ...]
-) -> tuple[Rows, set[str]]:
-    """Plan the files that plainly differ. Return those whose content must be compared, and which are not ours."""
-    unproven, found = Rows(), set()
+    dest: Destination, plan: SyncPlan, verify: bool, lost_folders: tuple[str, ...], stored_again: set[str]
+) -> _Unproven:
+    """Plan the files that plainly differ, and return the doubtful ones."""
+    unproven = _Unproven(Rows(), set(), set())
+    found = unproven.found
     take_entry, status_of, is_intact = plan.stale.pop, dest.status, dest.is_intact
     for row in plan.loose:
         path, size, version = row
@@ -109,22 +120,23 @@ def _review_files(
             plan.fetch.append(row)
         elif status.st_size != size or not stat.S_ISREG(status.st_mode):
             _replace(plan, row, status)
-        elif verify or not is_intact(entry, status, version):
-            unproven.append(row)
+        elif verify or not is_intact(entry, status, version) or path in stored_again:
+            unproven.rows.append(row)
+            if entry and not entry.startswith(FOUND) and is_intact(entry, status, version_of(entry)):
+                unproven.untouched.add(path)
             if not (dest.in_cache or is_same_file(entry, status)):
                 found.add(path)
     for _, path, entry in dest.recorded_by_others(found):
         status = status_of(path)
         if status is not None and is_same_file(entry, status):
             found.discard(path)
-    return unproven, found
+    return unproven
 
 
-def _compare_content(
-    listing: Listing, dest: Destination, plan: SyncPlan, rows: Rows, found: set[str]
-) -> None:
+def _compare_content(listing: Listing, dest: Destination, plan: SyncPlan, unproven: _Unproven) -> None:
     storage, meter, verify = listing.storage, listing.meter, listing.options.verify
-    is_mode_told = listing.pack is not None or parse(listing.base).is_local
+    rows, found, untouched = unproven
+    tells_modes = listing.tells_modes
 
     def check(path: str, size: int, version: str) -> None:
         status, full = os.lstat(dest.root + path), dest.root + path
@@ -138,10 +150,9 @@ def _compare_content(
         except PermissionError:
             is_right = False
         if is_right:
-            if not listing.options.dry_run:
-                status = dest.mend_mode(
-                    path, status, version if is_mode_told else _marks(listing, dest, path)
-                )
+            if not listing.options.dry_run and (tells_modes or dest.in_cache or path in untouched):
+                marks = version if tells_modes else listing.ask_marks(path)
+                status = dest.mend_mode(path, status, marks, path in untouched)
             plan.confirmed[path] = (FOUND if path in found else "") + entry_for(status, version)
         meter.add(size, 1)
 
@@ -152,13 +163,6 @@ def _compare_content(
     for row in rows:
         if row[0] not in plan.confirmed:
             _replace(plan, row, os.lstat(dest.root + row[0]))
-
-
-def _marks(listing: Listing, dest: Destination, path: str) -> str:
-    """Ask a bucket for an object's mode, which its listing does not tell. Only the cache is held to that."""
-    location = parse(listing.url_of(path))
-    head = listing.storage.bucket(location).head(location.key) if dest.in_cache else None
-    return marks_for(head.digest.private, head.digest.executable) if head and head.digest else ""
 
 
 def _replace(plan: SyncPlan, row: Row, status: os.stat_result) -> None:

@@ -6,6 +6,7 @@ import dataclasses
 import os
 from typing import Callable
 
+from jobkit import system
 from jobkit.errors import UsageError
 from jobkit.staging.barrier import Barrier
 from jobkit.staging.cache import datasets
@@ -14,6 +15,7 @@ from jobkit.staging.cache_target import CacheTarget
 from jobkit.staging.contents import SavedContents
 from jobkit.staging.deleting import Confirm
 from jobkit.staging.destination import PathTarget, Target
+from jobkit.staging.disk_names import describe_renamed
 from jobkit.staging.listing import Listing
 from jobkit.staging.names import is_within
 from jobkit.staging.options import Outcome, Selection, SyncOptions, SyncResult, literal, short_digest
@@ -71,7 +73,7 @@ def sync(
             )
 
             def prepare() -> Listing:
-                return Listing(storage, address, options, meter, contents=listed)
+                return Listing(storage, address, options, meter, contents=listed, names=target.names())
 
             request = _request(address, goal, options, listed.digest() if listed else "")
             rank = None if options.dry_run else _rank(origin, copier)
@@ -92,15 +94,30 @@ def _sync_down(
     """Bring the listed files to the target, together with the other ranks. Without `rank`, only say how."""
     if rank is None:
         with prepare() as listing:
-            return SyncDown(listing, target, root).preview()
+            result = SyncDown(listing, target, root).preview()
+        _report_names(listing)
+        return result
 
     def work(may_copy: bool) -> Outcome | None:
         meter.begin("listing")
         with explaining(meter.label), prepare() as listing:
-            return SyncDown(listing, target, root, confirm).run(may_copy)
+            done = SyncDown(listing, target, root, confirm).run(may_copy)
+        if done and done.deleted_files and listing.names and listing.names.gave_way:
+            # "a" has become "A" at the source, and only now is that name free.
+            with explaining(meter.label), prepare() as listing:
+                SyncDown(listing, target, root, confirm).run(may_copy)
+        if done:
+            _report_names(listing)
+        return done
 
     outcome = Barrier(target.state, request, rank, meter).cross(work, target.claim)
     return SyncResult(**vars(outcome), on_release=target.release)
+
+
+def _report_names(listing: Listing) -> None:
+    tagged = listing.layout.tagged
+    if tagged:
+        listing.meter.notice(describe_renamed(listing.source, tagged, len(tagged)))
 
 
 def _sync_up(
@@ -166,7 +183,9 @@ def without_cache(options: SyncOptions, origin: Location, root: str) -> SyncOpti
     folders = map(os.path.realpath, (datasets.data_folder(root), datasets.targets_folder(root)))
     inside = [os.path.relpath(path, source) for path in folders if path != source and is_within(path, source)]
     return (
-        dataclasses.replace(options, exclude=[*options.exclude, *map(literal, inside)]) if inside else options
+        dataclasses.replace(options, exclude=[*options.exclude, *map(literal, map(system.slashed, inside))])
+        if inside
+        else options
     )
 
 
@@ -207,4 +226,4 @@ def _is_same_bucket(storage: Storage, first: Location, second: Location) -> bool
 
 def resolved(location: Location) -> str:
     """Return an address that can be compared with others: without links or a final slash."""
-    return os.path.realpath(location.key) if location.is_local else location.url.rstrip("/")
+    return system.slashed(os.path.realpath(location.key)) if location.is_local else location.url.rstrip("/")

@@ -6,8 +6,11 @@ import os
 import time
 from typing import Iterable, Iterator
 
+from jobkit import system
 from jobkit.staging.cache.space import DiskSpace
 from jobkit.staging.deleting import Confirm, guard_deletion
+from jobkit.staging.destination import LAST_STORED
+from jobkit.staging.disk_names import DiskNames
 from jobkit.staging.ledger import Ledger
 from jobkit.staging.listing import Listing, Row, Rows, groups
 from jobkit.staging.options import Outcome, Selection, SyncResult, short_digest
@@ -15,11 +18,12 @@ from jobkit.staging.packs.index import INDEX
 from jobkit.storage import disk
 from jobkit.storage.location import parse
 from jobkit.storage.pool import Pool
-from jobkit.storage.store import EXECUTABLE, ObjectInfo, Stored, is_private
+from jobkit.storage.store import EXECUTABLE, PRIVATE, ObjectInfo, Stored, is_private, marks_for
 from jobkit.storage.transfer import has_content, upload_many
 
 RELAY_BYTES = 1 << 30
 RELAY_FILES = 20_000
+_MARKS = (PRIVATE, EXECUTABLE)
 CLOCK_TICK = 2.0  # a file written this recently can change again and keep its times
 
 
@@ -46,7 +50,7 @@ class SyncUp:
         self._extras: list[str] = []
         self._foreign: list[str] = []  # those of the extras that no sync has put there
         self._equal: dict[str, str] = {}
-        self._may_differ_in_mode: set[str] = set()  # they are executable, or were at the last sync
+        self._may_differ_in_mode: set[str] = set()
 
     def preview(self) -> SyncResult:
         """Say what `run` would change, without changing anything."""
@@ -74,6 +78,8 @@ class SyncUp:
             sent = {path: version for path, _, version in self._send}
             stored = (info for info in self._stored() if info.key in sent)
             self._ledger.record_all((info.key, f"{sent[info.key]} {info.version}") for info in stored)
+        if not self._is_local:
+            self._ledger.record_all([(LAST_STORED, str(self._listing.last_stored))])
         return self._outcome(self._send.files, self._send.bytes, len(self._extras))
 
     def _stored(self) -> Iterator[ObjectInfo]:
@@ -86,7 +92,13 @@ class SyncUp:
             yield info._replace(key=name)
 
     def _compare(self, pairs: dict[str, str]) -> None:
+        self._find_differences(pairs)
+        if self._is_local and not self._options.allow_placeholders:
+            self._listing.refuse_pointers(self._send)
+
+    def _find_differences(self, pairs: dict[str, str]) -> None:
         self._listing.finish()
+        self._may_differ_in_mode = self._listing.stored_since(float(pairs.pop(LAST_STORED, "inf")))
         stored = {}
         for info in self._stored():
             # Keeping only what is needed of each object halves the memory for a large folder.
@@ -98,9 +110,9 @@ class SyncUp:
             size, version, paired = stored.pop(row[0], "\0\0").split("\0")
             if size != str(row[1]):
                 self._send.append(row)
-            elif paired != row[2] or self._options.verify:
+            elif paired != row[2] or self._options.verify or row[0] in self._may_differ_in_mode:
                 unproven.append((row[0], row[1], f"{row[2]}\0{version}"))
-                if EXECUTABLE in (row[2][-2:], paired[-2:]):
+                if system.HAS_MODES and (row[2].endswith(_MARKS) or paired.endswith(_MARKS)):
                     self._may_differ_in_mode.add(row[0])
         if self._options.delete:
             self._extras = list(filter(Selection(self._options).matches, stored))
@@ -118,21 +130,29 @@ class SyncUp:
     def _check(self, path: str, size: int, ours: str, theirs: str, different: list[Row]) -> None:
         source, url = parse(self._listing.url_of(path)), self._base + path
         if self._is_local:
-            is_settled = time.time() - os.stat(source.key).st_ctime > CLOCK_TICK
+            is_settled = time.time() - system.changed_ns(os.stat(source.key)) / 1e9 > CLOCK_TICK
             is_equal = has_content(self._storage, source.key, url, theirs)
-            if is_equal and path in self._may_differ_in_mode:
-                head = self._storage.bucket(parse(url)).head(parse(url).key)
-                is_equal = bool(head and head.digest and head.digest.executable) == ours.endswith(EXECUTABLE)
         else:
             is_settled = True
             is_equal = bool(ours == theirs and disk.MAYBE_MD5.match(ours)) or self._same_digest(
                 source.url, url
+            )
+        if is_equal and path in self._may_differ_in_mode:
+            is_equal = self._has_mode(
+                url, _marks_of(ours) if self._is_local else self._listing.ask_marks(path)
             )
         if not is_equal:
             different.append((path, size, ours))
         elif is_settled:
             self._equal[path] = f"{ours} {theirs}"
         self._meter.add(size, 1)
+
+    def _has_mode(self, url: str, marks: str) -> bool:
+        """An object from another tool has no mode, and is not sent again only to make it private."""
+        head = self._storage.bucket(parse(url)).head(parse(url).key)
+        if head is None or head.digest is None:
+            return not marks.endswith(EXECUTABLE)
+        return marks == marks_for(head.digest.private, head.digest.executable)
 
     def _same_digest(self, first: str, second: str) -> bool:
         heads = [self._storage.bucket(end).head(end.key) for end in (parse(first), parse(second))]
@@ -153,22 +173,41 @@ class SyncUp:
         else:
             for group in groups(rows, RELAY_BYTES, RELAY_FILES):
                 try:
-                    listing.fetch_group(group, self._scratch, self._space)
-                    self._send_files(self._scratch, group)
+                    self._relay(group)
                 finally:
                     disk.remove_tree(self._scratch)
 
+    def _relay(self, rows: Rows) -> None:
+        if DiskNames.of(self._scratch).is_plain:
+            self._listing.fetch_group(rows, self._scratch, self._space)
+            self._send_files(self._scratch, rows)
+            return
+
+        def send(path: str, file: str, marks: str) -> None:
+            self._storage.upload_file(
+                file,
+                self._base + path,
+                on_bytes=self._meter.add,
+                private=is_private(marks),
+                executable=marks.endswith(EXECUTABLE),
+            )
+            self._meter.add(files=1)
+
+        with Pool(8) as pool:
+            for path, copy in self._listing.fetch_numbered(rows, self._scratch, self._space).items():
+                pool.submit(send, path, *copy)
+
     def _send_files(self, folder: str, rows: Iterable[Row]) -> None:
-        meter, executable = self._meter, set()
+        meter, marks = self._meter, {}
 
         def keys() -> Iterator[str]:
             for path, _, version in rows:
-                if version.endswith(EXECUTABLE):
-                    executable.add(path)
+                if version.endswith(_MARKS):
+                    marks[path] = _marks_of(version)
                 yield path
 
         def sent(key: str, stored: Stored) -> None:
-            self._ledger.record(key, f"{EXECUTABLE if key in executable else '-'} {stored.version}")
+            self._ledger.record(key, f"{marks.get(key, '-')} {stored.version}")
             meter.add(files=1)
 
         upload_many(self._storage, folder, keys(), self._base, on_bytes=meter.add, on_file=sent)
@@ -177,3 +216,7 @@ class SyncUp:
         rows = self._listing.rows
         path = self._base + next(iter(rows))[0] if self._listing.name else self._base
         return Outcome(path, rows.files, rows.bytes, self._listing.fingerprint, files, size, deleted)
+
+
+def _marks_of(version: str) -> str:
+    return marks_for(is_private(version), version.endswith(EXECUTABLE))

@@ -146,15 +146,17 @@ class Storage:
         on_bytes: Callable[[int], None] | None = None,
         parts: upload.Parts | None = None,
         private: bool = False,
+        executable: bool = False,
     ) -> Stored:
         """Store a file as an object. Nothing is published if the file changes or `before_publish` raises.
 
         With `private`, only its owner can read it in a folder bucket, or any copy that is made of it.
+        `executable` is for a file on a disk that has no modes.
         """
         bucket, key = self._object(url)
         (report,) = one_at_a_time(on_bytes)
         return upload.send_file(
-            bucket, os.fspath(path), key, before_publish or (lambda: None), report, parts, private
+            bucket, os.fspath(path), key, before_publish or (lambda: None), report, parts, private, executable
         )
 
     def download_file(

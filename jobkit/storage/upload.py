@@ -59,10 +59,12 @@ def send_file(
     on_bytes: Callable[[int], None],
     parts: Parts | None = None,
     private: bool | None = None,
+    executable: bool = False,
 ) -> Stored:
     """Upload a file, in parts if it is large. It is opened once, so it may be deleted or renamed meanwhile.
 
     Unless `private` says otherwise, the object is as private as the file.
+    It is executable if the file is, or with `executable`.
     """
     try:
         fd = system.open_to_read(path)
@@ -72,6 +74,7 @@ def send_file(
         raise disk_error("read", path, error) from error
     try:
         source = _Source(path, fd, before_publish, private)
+        source.executable |= executable
         send = _send_whole if source.size <= PART else _send_parts
         return send(bucket, source, key, on_bytes, parts or Parts())
     except OSError as error:

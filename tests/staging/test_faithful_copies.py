@@ -56,7 +56,37 @@ def test_a_cache_follows_the_mode_in_a_bucket(bucket, tmp_path):
     second.release()
     Path(source, "tool").chmod(0o644)
     assert sync(source, bucket.url).copied_files == 1
-    assert not executables(sync(bucket.url, None, SyncOptions(verify=True)).path)
+    assert not executables(sync(bucket.url).path)
+
+
+def test_a_change_of_the_mode_alone_reaches_every_copy(s3_bucket, tmp_path):
+    source, url = write_tree(tmp_path / "source", {"tool": b"1", "own": b"2"}), f"s3://{s3_bucket}"
+
+    def copies():
+        sync(source, f"{url}/first")
+        sync(f"{url}/first", f"{url}/second")
+        origins = [source, f"{url}/first", f"{url}/second"]
+        return [sync(origin, str(tmp_path / f"copy{n}")).path for n, origin in enumerate(origins)]
+
+    for copy in copies():
+        Path(copy, "own").chmod(0o755)
+    for mode, executable, secret in [
+        (0o755, {"tool"}, set()),
+        (0o644, set(), set()),
+        (0o600, set(), {"tool"}),
+    ]:
+        Path(source, "tool").chmod(mode)
+        assert [(executables(copy), private(copy)) for copy in copies()] == [
+            ({"own", *executable}, secret)
+        ] * 3
+
+
+def test_a_git_lfs_pointer_is_not_uploaded(bucket, tmp_path):
+    source = write_tree(tmp_path / "source", {"config.json": b"{}", "model.bin": POINTER})
+    for options in (SyncOptions(), SyncOptions(dry_run=True)):
+        with pytest.raises(UsageError, match=r"model\.bin is a git-lfs pointer"):
+            sync(source, bucket.url, options)
+    assert sync(source, bucket.url, SyncOptions(exclude=["*.bin"])).copied_files == 1
 
 
 def private(folder):

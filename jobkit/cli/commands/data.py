@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from jobkit import system
 from jobkit.cli import options
 from jobkit.cli.options import Duration
 from jobkit.cli.output import print_json, print_table, say
@@ -70,7 +71,7 @@ def sync_data(
     jobkit sync-data ./results obs://lab/results/ --exclude '*.tmp'
     """
     from jobkit.client.config.profiles import load_profile
-    from jobkit.staging.cache import datasets, holder
+    from jobkit.staging.cache import datasets
     from jobkit.staging.sync import SyncOptions, sync
     from jobkit.storage.api import Storage
 
@@ -82,8 +83,10 @@ def sync_data(
     wanted = SyncOptions(
         extract, encoding, include, exclude, _share(split), verify, delete, dry_run, nested=nested
     )
-    dataset = None if dest or dry_run else _dataset_to_hold(source, wanted)
+    dataset = None if dest or dry_run or not system.LINUX else _dataset_to_hold(source, wanted)
     if dataset:
+        from jobkit.staging.cache import holder  # it reads /proc
+
         holder.end_holds_of_caller(dataset)
     with ProgressDisplay() as display:
 

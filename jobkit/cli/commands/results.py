@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 import jobkit
+from jobkit import system
 from jobkit.cli import options
 from jobkit.cli.options import LocalPath
 from jobkit.cli.output import print_csv, print_json, say
@@ -237,7 +238,7 @@ def tensorboard(runs: tuple[str, ...], port: int | None, bucket: str | None, pro
     from jobkit.client.report.board import Board
 
     readers = find_all(Session(bucket, profile, say), runs)
-    for number in (signal.SIGTERM, signal.SIGHUP):  # so that the copies are removed then too
+    for number in system.END_SIGNALS:  # so that the copies are removed then too
         signal.signal(number, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="jobkit-tensorboard-") as folder:
         board = Board(readers, Path(folder))

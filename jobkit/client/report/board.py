@@ -19,6 +19,7 @@ from jobkit.client.runs.event_files import is_tensorboard_file, list_event_files
 from jobkit.client.runs.reader import PARALLEL_RUNS, RunReader
 from jobkit.errors import NotFoundError, StorageError, UsageError
 from jobkit.runstore.checkpoints import inside
+from jobkit.staging.disk_names import DiskNames
 from jobkit.storage.pool import map_in_threads
 from jobkit.storage.store import ObjectInfo
 
@@ -67,6 +68,7 @@ class _Mirror:
         self._written: Counter[tuple[str, int]] = Counter()  # samples, by metric and attempt
         self._is_complete = False
         folder.mkdir(parents=True, exist_ok=True)
+        self._names = DiskNames.of(str(folder))
 
     def refresh(self) -> None:
         if self._is_complete:
@@ -84,7 +86,7 @@ class _Mirror:
 
     def _fetch(self, info: ObjectInfo) -> None:
         storage, url = self._reader.session.storage, f"{self._reader.run.paths.output}/{info.key}"
-        copy = inside(self._folder, info.key)
+        copy = inside(self._folder, self._names.fit(info.key))
         copy.parent.mkdir(parents=True, exist_ok=True)
         with copy.open("ab") as file:
             if (size := file.tell()) < info.size:

@@ -5,18 +5,21 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+import posixpath
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+from jobkit import system
 from jobkit.errors import CorruptError, NotFoundError, UsageError
 from jobkit.model.file_names import UNCONFIRMED_SUFFIX, read_name, shown
 from jobkit.model.manifest import SHARDED_SERIES, Manifest
 from jobkit.model.run import NODE_FOLDER_PREFIX, OutputLinks, Run
 from jobkit.runstore.checkpoints import CheckpointStore, inside, make_link, places_of
 from jobkit.runstore.history import History, read_record
+from jobkit.staging.disk_names import DiskNames, describe_renamed, fit_link, stand_in_for_links
 from jobkit.staging.options import Selection, SyncOptions
 from jobkit.storage.api import Storage, one_at_a_time
 from jobkit.storage.pool import map_in_threads
@@ -67,8 +70,11 @@ class Puller:
     def output(self, dest: Path) -> Pulled:
         """Download the folder as the script wrote it: every node's outputs, and the checkpoints that are kept."""
         placed = self._place(self._sources())
-        placed = {path: placed[path] for path in self._selected(list(placed))}
+        wanted = self._selected(list(placed))
         _require_folder(dest)
+        fit = self._fit(dest, placed, wanted)
+        links = {path: link for path in wanted if (link := placed[path].link) is not None}
+        placed = {fit(path): placed[path] for path in wanted}
         count = self._counter(sum(source.size for source in placed.values()))
 
         damaged: list[str] = []
@@ -86,9 +92,7 @@ class Puller:
                     damaged.append(path)
 
         map_in_threads(download, [path for path in placed if placed[path].link is None], _PARALLEL_FILES)
-        for path, source in placed.items():
-            if source.link is not None:
-                make_link(dest, path, source.link)
+        _make_links(dest, links, fit)
         if damaged:
             raise CorruptError(
                 f"Damaged or missing in the bucket: {', '.join(sorted(damaged))}. All else is in {dest}."
@@ -110,18 +114,32 @@ class Puller:
         """No file reaches `dest` until all have been verified."""
         wanted = set(self._selected([shown(file.path) for file in manifest.files]))
         files = [file for file in manifest.files if shown(file.path) in wanted]
-        manifest = dataclasses.replace(manifest, files=files)
+        every_place, manifest = places_of(manifest), dataclasses.replace(manifest, files=files)
+        placed = places_of(manifest)
+        fit = self._fit(dest, every_place, placed)
+        stored = {fit(place): file for place, file in placed.items() if file.link is None}
         with tempfile.TemporaryDirectory(prefix=".jobkit-", dir=dest) as folder:
-            entry = self._store.fetch(manifest, Path(folder), self._counter(manifest.bytes)).relative_to(
-                folder
-            )
-            for place in filter(lambda place: os.path.lexists(Path(folder, place)), places_of(manifest)):
+            self._store.download(stored, Path(folder), self._counter(manifest.bytes))
+            for place in stored:
                 (dest / place).parent.mkdir(parents=True, exist_ok=True)
-                os.replace(Path(folder, place), dest / place)
+                system.replace(Path(folder, place), dest / place)
+        _make_links(dest, {place: file.link for place, file in placed.items() if file.link is not None}, fit)
+        entries = (place for place, file in placed.items() if file.path == manifest.entry)
+        entry = inside(dest, fit(next(entries, shown(manifest.entry))))
         if not manifest.whole:
             self._notify(f"'{manifest.name}' is unconfirmed: nothing showed that this save was finished.")
-        path = dest / entry if os.path.lexists(dest / entry) else dest  # the patterns may have left it out
+        path = entry if os.path.lexists(entry) else dest  # the patterns may have left it out
         return Pulled(path, len(manifest.files), manifest.bytes, manifest)
+
+    def _fit(self, dest: Path, paths: Iterable[str], wanted: Iterable[str]) -> Callable[[str], str]:
+        """Give all `paths` places that `dest` can hold, and tell of the `wanted` ones that get another name."""
+        fit = DiskNames.of(str(dest), [str(dest)]).fit
+        for path in sorted(paths):
+            fit(path)
+        tagged = [(path, fit(path)) for path in sorted(wanted) if fit(path) != path]
+        if tagged:
+            self._notify(describe_renamed(f"run {self._run.id}", tagged, len(tagged)))
+        return fit
 
     def _selected(self, paths: list[str]) -> list[str]:
         selected = list(filter(self._selection.matches, paths))
@@ -169,7 +187,7 @@ class Puller:
             yield info.modified, _Source(node, path, f"{output}/{info.key}", info.size)
         links = read_record(self._storage, OutputLinks, self._run.paths.links(0))
         for path, target in links.targets.items() if links else ():
-            if not os.path.isabs(target):
+            if not target.startswith("/"):
                 yield math.inf, _Source(0, path, "", 0, link=target)
 
     def _place(self, sources: Iterable[_Source]) -> dict[str, _Source]:
@@ -180,7 +198,9 @@ class Puller:
 
         def is_taken(path: str) -> bool:
             return (
-                path in placed or path in folders or any(p.as_posix() in placed for p in Path(path).parents)
+                path in placed
+                or path in folders
+                or any(str(p) in placed for p in PurePosixPath(path).parents)
             )
 
         for source in sources:
@@ -191,7 +211,7 @@ class Puller:
                 is_first = not source.node and path != source.path
                 path = source.path if is_first else f"{NODE_FOLDER_PREFIX}{source.node}/{source.path}"
                 moved.append(path)
-            folders.update(parent.as_posix() for parent in Path(path).parents)
+            folders.update(map(str, PurePosixPath(path).parents))
             placed[path] = source
         if moved:
             more = " and more" if moved[3:] else ""
@@ -206,6 +226,20 @@ class Puller:
             self._on_progress(progress)
 
         return one_at_a_time(count)[0]
+
+
+def _make_links(dest: Path, links: dict[str, str], fit: Callable[[str], str]) -> None:
+    """Make the links that stay inside `dest`. The others mean nothing on this machine."""
+    fitted = {
+        fit(path): fit_link(path, target, fit)
+        for path, target in links.items()
+        if posixpath.normpath(posixpath.join(posixpath.dirname(path), target)).split("/")[0] not in ("", "..")
+    }
+    if not system.WINDOWS:
+        for path, target in fitted.items():
+            make_link(dest, path, target)
+        return
+    stand_in_for_links(system.slashed(os.path.join(dest, "")), fitted)
 
 
 def _require_folder(dest: Path) -> None:

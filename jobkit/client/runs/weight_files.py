@@ -21,6 +21,7 @@ from jobkit.client.runs import pytorch_files
 from jobkit.client.runs.pull import Puller
 from jobkit.client.runs.sweeps import find_checkpoint
 from jobkit.errors import CorruptError, UsageError
+from jobkit.staging.disk_names import DiskNames
 from jobkit.staging.placeholders import refuse_pointer_file
 from jobkit.storage.location import parse
 from jobkit.storage.progress import Progress
@@ -68,7 +69,7 @@ def local_copy(
     selector = split_reference(source)[1]
     with tempfile.TemporaryDirectory(prefix="jobkit-") as folder:
         if selector is None and source.endswith((*_ARRAY_SUFFIXES, *pytorch_files.SUFFIXES)):
-            path = Path(folder, Path(parse(source).key).name)
+            path = Path(folder, DiskNames.of(folder).fit(parse(source).key.rpartition("/")[2]))
             if session.storage.stat(source) is None:
                 raise UsageError(f"There is no file {source}.")
             session.storage.download_file(source, path)

@@ -6,9 +6,11 @@ import filecmp
 import os
 from typing import IO
 
+from jobkit import system
 from jobkit.errors import StagingError
-from jobkit.staging.archives.streams import CHUNK, Member, stream_of
+from jobkit.staging.archives.streams import CHUNK, Kind, Member, stream_of
 from jobkit.staging.cache.space import DiskSpace
+from jobkit.staging.disk_names import DiskNames, fit_link, link_or_copy, stand_in_for_links
 from jobkit.staging.names import link_target
 from jobkit.staging.placeholders import POINTER_SIZES, refuse_pointer
 from jobkit.storage.disk import remove_tree
@@ -17,8 +19,10 @@ from jobkit.storage.disk import remove_tree
 class Tree:
     """Fills a new folder, and knows what it holds. Links are made last, so nothing is written through one."""
 
-    def __init__(self, folder: str, source: str, space: DiskSpace) -> None:
-        self.root = os.path.join(folder, "")
+    def __init__(self, folder: str, source: str, space: DiskSpace, names: DiskNames | None) -> None:
+        self.root = system.slashed(os.path.join(folder, ""))
+        self.tagged: list[tuple[str, str]] = []  # (name, path) of the members whose name the disk cannot hold
+        self._names = names
         self.files: set[str] = set()
         self.folders = {""}
         self.links: dict[str, str] = {}
@@ -27,7 +31,23 @@ class Tree:
         remove_tree(folder)
         os.mkdir(folder)
 
-    def add_folder(self, path: str) -> None:
+    def add(self, name: str, member: Member, target: str) -> None:
+        """Add any member under the path that the disk can hold. `target` is that of a link of either kind."""
+        fit = self._names.fit if self._names else str
+        path = fit(name)
+        if member.kind is Kind.FOLDER:
+            self._add_folder(path)
+            return
+        if path != name:
+            self.tagged.append((name, path))
+        if member.kind is Kind.FILE:
+            self._add_file(path, member)
+        elif member.kind is Kind.LINK:
+            self._add_link(path, fit_link(name, link_target(name, target, self._source), fit))
+        else:
+            self._add_hard_link(path, fit(target))
+
+    def _add_folder(self, path: str) -> None:
         """Make a folder and those above it."""
         missing = []
         while path not in self.folders:
@@ -40,12 +60,14 @@ class Tree:
             os.mkdir(self.root + folder)
             self.folders.add(folder)
 
-    def add_file(self, path: str, member: Member) -> None:
+    def _add_file(self, path: str, member: Member) -> None:
         """Write a file, which its owner may always read and write."""
         what = f"{path!r} in {self._source}"
         self._space.take(member.size or 0, what)
         permissions = (member.mode & 0o777 | 0o600) if member.mode & 0o777 else 0o666
-        descriptor = os.open(self._reserve(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, permissions)
+        descriptor = os.open(
+            self._reserve(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL | system.BINARY, permissions
+        )
         with open(descriptor, "wb") as file:
             if member.regions:
                 _write_sparse(file, member)
@@ -61,22 +83,22 @@ class Tree:
             if member.size not in (None, file.tell()):
                 raise EOFError(f"{path!r} does not have the {member.size} bytes that are stated for it")
 
-    def add_link(self, path: str, target: str) -> None:
+    def _add_link(self, path: str, target: str) -> None:
         """Note a symbolic link for `make_links`."""
         target = link_target(path, target, self._source)
         self._reserve(path)
         self.links[path] = target
 
-    def add_hard_link(self, path: str, original: str) -> None:
+    def _add_hard_link(self, path: str, original: str) -> None:
         """Give an earlier member a second name."""
         if original not in self.files:
             raise StagingError(
                 f"{self._source} holds {path!r} as a hard link to {original!r}, which is missing or left out."
             )
         if original in self.links:
-            self.add_link(path, self.links[original])
+            self._add_link(path, self.links[original])
         elif original != path:
-            os.link(self.root + original, self._reserve(path))
+            link_or_copy(self.root + original, self._reserve(path))
 
     def remove(self, path: str) -> None:
         """Take a file or a link out again."""
@@ -86,28 +108,41 @@ class Tree:
 
     def adopt(self, inner: Tree, prefix: str) -> None:
         """Move in the content of an inner archive. It replaces no file that differs."""
-        for folder in inner.folders - {""}:
-            self.add_folder(prefix + folder)
-        for name in inner.files:
-            path = prefix + name
+        fit = self._names.refit if self._names else str
+        self.tagged += [(prefix + name, fit(prefix + path)) for name, path in inner.tagged]
+        for folder in sorted(inner.folders - {""}):
+            self._add_folder(fit(prefix + folder))
+        for name in sorted(inner.files):
+            path = fit(prefix + name)
+            if path != prefix + name:
+                self.tagged.append((prefix + name, path))
             if path in self.files and not self._has_same(path, inner, name):
                 raise StagingError(
                     f"{self._source} holds {path!r} twice with different content, once in an inner archive. "
                     "Exclude that archive, or do without --nested."
                 )
             if name in inner.links:
-                self.add_link(path, inner.links[name])
+                self._add_link(path, fit_link(prefix + name, inner.links[name], fit))
             else:
                 os.rename(inner.root + name, self._reserve(path))
 
     def make_links(self) -> None:
         """Make the symbolic links, once everything else is written."""
-        for path, target in self.links.items():
-            os.symlink(target, self.root + path)
+        if not system.WINDOWS:
+            for path, target in self.links.items():
+                os.symlink(target, self.root + path)
+            return
+        stand_in_for_links(self.root, self.links)
+        for path in self.links:
+            for parent, _, names in os.walk(self.root + path):  # of a link to a folder
+                folder = system.slashed(parent)[len(self.root) :]
+                self.files.discard(path)
+                self.folders.add(folder)
+                self.files.update(f"{folder}/{name}" for name in names)
 
     def _reserve(self, path: str) -> str:
         """Make room for a member, and return its full path. The later of two with one name wins, as with tar."""
-        self.add_folder(path.rpartition("/")[0])
+        self._add_folder(path.rpartition("/")[0])
         if path in self.folders:
             raise self._file_and_folder(path or ".")
         if path in self.files:

@@ -12,7 +12,7 @@ import tarfile
 import zipfile
 import zlib
 from contextlib import ExitStack, contextmanager
-from typing import Callable, Iterable, Iterator, NamedTuple, TypeVar
+from typing import Callable, Iterable, Iterator, NamedTuple, Sequence, TypeVar
 
 from jobkit.errors import CorruptError, StagingError
 from jobkit.staging.archives import formats, parts, tars, zips, zstd
@@ -20,6 +20,7 @@ from jobkit.staging.archives.encoding import NameDecoder, NotUtf8Error
 from jobkit.staging.archives.streams import Kind, Member, Packed, Part, chunks_of, counted, peek, stream_of
 from jobkit.staging.archives.tree import Tree
 from jobkit.staging.cache.space import DiskSpace, on_disk
+from jobkit.staging.disk_names import DiskNames
 from jobkit.staging.names import is_litter, relative_path
 from jobkit.staging.options import Selection, SyncOptions
 from jobkit.storage.progress import Meter
@@ -41,6 +42,8 @@ class Findings:
     inner_archives: int = 0  # that are still packed
     inner_example: str = ""
     is_left_whole: bool = False
+    tagged: int = 0  # members whose name the disk cannot hold
+    tagged_examples: Sequence[Sequence[str]] = ()
 
 
 class Unpacked(NamedTuple):
@@ -52,19 +55,26 @@ class Unpacked(NamedTuple):
 
 
 class Unpacker:
-    """Unpacks archives into `scratch`. Each result lasts until the next is asked for."""
+    """Unpacks archives into `scratch`. Each result lasts until the next is asked for.
 
-    def __init__(self, scratch: str, options: SyncOptions, space: DiskSpace, meter: Meter) -> None:
+    `names` are those of a disk that cannot hold every name.
+    """
+
+    def __init__(
+        self, scratch: str, options: SyncOptions, space: DiskSpace, meter: Meter, names: DiskNames | None
+    ) -> None:
+        self._names = names
         self._scratch = scratch
         self._options = options
         self._space = space
         self._meter = meter
 
     def unpack(self, packed: Packed) -> Unpacked:
-        """Unpack the members that the patterns and the share select. Raise unless all could be read."""
-        unpacked = self._unpack(packed, _Choice(self._options), depth=0)
-        unpacked.tree.make_links()
-        return unpacked
+        """Unpack the members that the patterns and the share select. Raise unless all could be read.
+
+        The caller has the tree make its links.
+        """
+        return self._unpack(packed, _Choice(self._options), depth=0)
 
     def _unpack(self, packed: Packed, choice: _Choice, depth: int) -> Unpacked:
         fill = functools.partial(self._fill, packed, choice, os.path.join(self._scratch, str(depth)))
@@ -83,7 +93,8 @@ class Unpacker:
         return unpacked
 
     def _fill(self, packed: Packed, choice: _Choice, folder: str, decoder: NameDecoder) -> Unpacked:
-        tree, findings = Tree(folder, packed.source, self._space), Findings()
+        names = DiskNames(self._names.ignores_case) if self._names else None
+        tree, findings = Tree(folder, packed.source, self._space, names), Findings()
         with _open(packed, decoder, self._scratch, self._meter.add) as content:
             if content.files is not None and choice.is_everything:
                 size = sum(map(on_disk, content.files))
@@ -93,7 +104,7 @@ class Unpacker:
                 path = _path(member.name, packed.source)
                 if member.kind is Kind.FOLDER:
                     if "/__MACOSX/" not in f"/{path}/" and choice.keeps_folder(path):
-                        tree.add_folder(path)
+                        tree.add(path, member, "")
                 elif is_litter(path):
                     findings.litter += 1
                 elif member.kind is Kind.DEVICE:
@@ -101,7 +112,10 @@ class Unpacker:
                 elif choice.wants(
                     path, may_be_packed=member.kind is not Kind.LINK and not content.is_left_whole
                 ):
-                    _add(tree, path, member, packed.source)
+                    is_hard_link = member.kind not in (Kind.FILE, Kind.LINK)
+                    tree.add(
+                        path, member, _path(member.target, packed.source) if is_hard_link else member.target
+                    )
                     self._meter.add(files=1)
         findings.gb2312_example = decoder.gb2312_example
         return Unpacked(tree, findings, is_flat=tree.folders == {""} and not content.is_one_file)
@@ -242,15 +256,6 @@ def _with_one_encoding(packed: Packed, stated: str | None, read: Callable[[NameD
         return read(NameDecoder(packed.source, stated))
     except NotUtf8Error:
         return read(NameDecoder(packed.source, None, as_gb2312=True))
-
-
-def _add(tree: Tree, path: str, member: Member, source: str) -> None:
-    if member.kind is Kind.FILE:
-        tree.add_file(path, member)
-    elif member.kind is Kind.LINK:
-        tree.add_link(path, member.target)
-    else:
-        tree.add_hard_link(path, _path(member.target, source))
 
 
 def _path(name: str, source: str) -> str:

@@ -17,6 +17,7 @@ _LIBRARIES = (
     os.path.join(sys.base_prefix, "..", "..", "lib", "libzstd.so.1"),  # conda's own, above an environment
     "libzstd.1.dylib",
     "/opt/homebrew/lib/libzstd.1.dylib",
+    os.path.join(sys.base_prefix, "Library", "bin", "zstd.dll"),  # conda's on Windows
 )
 _WINDOW_LOG_MAX = 100  # the number of the parameter that limits `zstd --long`
 _CHECKSUM = 201  # and of the one that ends a frame with a checksum
