@@ -98,7 +98,7 @@ class SyncDown:
             self._guard_deletion(self._confirm)
             self._apply_plan()
         self._dest.make_folders(listing.layout.folders)
-        self._dest.record_folders(listing.markers)
+        self._dest.record_listing(listing)
         self._remove(self._extras())
         self._copied_files += self._plan.fetch.files
         self._copied_bytes += self._plan.fetch.bytes
@@ -137,7 +137,7 @@ class SyncDown:
             from jobkit.staging.packs.reader import Folders, unpack
 
             folders = Folders(listing.base, dest.folder, dest.empty_scratch("unpack"), dest.scratch("parts"))
-            wanted = {path for path, _, _ in plan.fetch}
+            wanted = {listing.layout.renamed.get(path, path): path for path, _, _ in plan.fetch}
             unpack(self._storage, listing.pack, wanted, folders, dest.ledger, self._meter)
 
     def _while_listing(self) -> Iterator[Row]:

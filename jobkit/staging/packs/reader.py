@@ -10,9 +10,9 @@ import threading
 import zlib
 from typing import Iterator, NamedTuple
 
+from jobkit import system
 from jobkit.errors import CorruptError
 from jobkit.staging.ledger import Ledger, entry_for
-from jobkit.staging.names import relative_path
 from jobkit.staging.packs.index import Pack, version_for
 from jobkit.storage import disk
 from jobkit.storage.api import Storage
@@ -39,9 +39,12 @@ _buffers = threading.local()
 
 
 def unpack(
-    storage: Storage, pack: Pack, wanted: set[str], folders: Folders, ledger: Ledger, meter: Meter
+    storage: Storage, pack: Pack, wanted: dict[str, str], folders: Folders, ledger: Ledger, meter: Meter
 ) -> None:
-    """Fetch the wanted files of a pack into `folders.dest`, and record them in that folder's ledger."""
+    """Fetch the wanted files of a pack into `folders.dest`, and record them in that folder's ledger.
+
+    `wanted` maps their names in the pack to their paths.
+    """
     pieces: dict[str, dict[int, tuple[int, int]]] = {}
 
     def finish_piece(span: Span, crc: int) -> None:
@@ -58,7 +61,7 @@ def unpack(
         if marks:
             disk.give_mode(os.path.join(partial, "file"), marks)
         final = os.path.join(folders.dest, path)
-        os.replace(os.path.join(partial, "file"), final)
+        system.replace(os.path.join(partial, "file"), final)
         remove_tree(partial)
         ledger.record(path, entry_for(os.lstat(final), version_for(expected, marks)))
         meter.add(files=1)
@@ -85,7 +88,7 @@ def unpack(
             workers.submit(span)
 
 
-def _spans(pack: Pack, wanted: set[str]) -> Iterator[Span]:
+def _spans(pack: Pack, wanted: dict[str, str]) -> Iterator[Span]:
     for shard in pack.shards():
         version = pack.stored[shard.name].version
         members: list[tuple[str, int, int, int, str]] = []
@@ -93,8 +96,8 @@ def _spans(pack: Pack, wanted: set[str]) -> Iterator[Span]:
         for key, offset, size, crc, marks in zip(
             shard.paths, shard.offsets, shard.sizes, shard.crc32, shard.marks()
         ):
-            path = key if key in wanted else relative_path(key, shard.name)
-            if path not in wanted:
+            path = wanted.get(key)
+            if path is None:
                 continue
             is_near = end <= offset <= end + GAP and offset + size - start <= RANGE
             if members and not (is_near and size <= PIECE and len(members) < RANGE_FILES):
@@ -206,6 +209,8 @@ def _write_files(span: Span, data: memoryview, folders: Folders) -> list[str]:
     # Creating a file locks its folder, so each process has its own. Open folders save walking long paths.
     private = os.path.join(folders.scratch, str(os.getpid()))
     os.makedirs(private, exist_ok=True)
+    if system.WINDOWS:  # which cannot work relative to an open folder
+        return list(_write_by_path(span, data, f"{private}/file", folders.dest))
     scratch, dest, entries = os.open(private, os.O_RDONLY), os.open(folders.dest, os.O_RDONLY), []
     try:
         for path, offset, size, crc, marks in span.members:
@@ -224,10 +229,20 @@ def _write_files(span: Span, data: memoryview, folders: Folders) -> list[str]:
     return entries
 
 
+def _write_by_path(span: Span, data: memoryview, temporary: str, dest: str) -> Iterator[str]:
+    for path, offset, size, crc, marks in span.members:
+        with open(temporary, "wb") as file:
+            file.write(data[offset - span.start :][:size])
+        system.replace(temporary, f"{dest}/{path}")
+        yield entry_for(os.lstat(f"{dest}/{path}"), version_for(crc, marks))
+
+
 def _fetch_piece(storage: Storage, folders: Folders, span: Span) -> int:
     folder, position = _partial_folder(folders, span), span.start - span.members[0][1]
     os.makedirs(folder, exist_ok=True)
-    descriptor = os.open(os.path.join(folder, "file"), os.O_RDWR | os.O_CREAT, mode_for(span.members[0][4]))
+    descriptor = os.open(
+        os.path.join(folder, "file"), os.O_RDWR | os.O_CREAT | system.BINARY, mode_for(span.members[0][4])
+    )
     try:
         with open(os.path.join(folder, str(position)), "a+", encoding="ascii") as receipt:
             receipt.seek(0)
