@@ -58,6 +58,7 @@ class Change(NamedTuple):
 class _Raw(NamedTuple):
     mask: int
     path: str
+    was_there: bool = False  # it was found in a folder that came by a rename, as a finished one does
 
 
 class FileEvents:
@@ -170,7 +171,7 @@ class FileEvents:
     def _translate(
         self, raw: _Raw, state: FileState | None, writing: Callable[[], Container[object]]
     ) -> Iterator[Change]:
-        mask, path = raw
+        mask, path, was_there = raw
         if not mask:
             yield Change(Event.OUTPUT, path)
         elif mask & (_DELETE | _MOVED_FROM):
@@ -198,7 +199,8 @@ class FileEvents:
                 if mask & _FOUND:
                     self._found.add(path)
             event = Event.RENAMED_HERE if mask & _MOVED_TO else Event.CLOSED
-            yield Change(event, path, state, self._link(path) if state else None, bool(mask & _FOUND))
+            is_found = bool(mask & _FOUND) and not was_there
+            yield Change(event, path, state, self._link(path) if state else None, is_found)
 
     def _read_queue(self) -> list[_Raw]:
         """Take the kernel's events. A new folder is watched at once, and what it holds already is FOUND."""
@@ -237,7 +239,8 @@ class FileEvents:
             }
         if not mask & (_CREATE | _MOVED_TO):
             return [_Raw(mask, path)]
-        found = [_Raw(_FOUND, name) for name, _ in self._walk(path, self._is_through_link(path))]
+        files = self._walk(path, self._is_through_link(path))
+        found = [_Raw(_FOUND, name, bool(mask & _MOVED_TO)) for name, _ in files]
         return found if mask & _IS_FOLDER else [_Raw(mask, path), *found]
 
     def _note_read(self, watch: int, mask: int) -> None:

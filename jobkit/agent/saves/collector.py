@@ -8,7 +8,7 @@ lane, a part ends where one of its files comes again, or where the script has mo
 from __future__ import annotations
 
 import posixpath
-from collections import deque
+from collections import Counter, deque
 from typing import Callable, Iterable, NamedTuple, Sequence
 
 from jobkit.agent.file_events import Change, Event
@@ -80,11 +80,9 @@ class Collector:
     def read(self, line: Line, now: float) -> None:
         """Take in a line's step and scores."""
         steps_before = self._steps.counts[line.rank]
-        self._steps.note(line)
-        if self._steps.counts[line.rank] > steps_before and len(self._lanes.ranks) > 1:
-            # One rank may make a save's folder before another has logged that very step.
-            for draft in (draft for draft in self._current.values() if draft.found_at == now):
-                draft.doubtful_steps = 1
+        left = self._steps.note(line)
+        for draft in self._current.values() if left else ():
+            draft.note_step(line, left, now)
         self.scores.measured(line, steps_before, now)
 
     def note(self, change: Change, now: float) -> None:
@@ -126,7 +124,7 @@ class Collector:
             part = draft.part
             written = draft.written_at
             survived = part.survived or (now - written >= SURVIVAL_SECONDS and ranks_live(written))
-            evidence = survived, draft.steps_since() > draft.doubtful_steps, draft.steps_of_every_rank()
+            evidence = survived, draft.sure_steps_since() > 0, draft.steps_of_every_rank()
             if evidence != (part.survived, part.stepped, part.steps):
                 part.survived, part.stepped, part.steps = evidence
                 self._touch(part)
@@ -341,7 +339,8 @@ class Collector:
         self.claimed[change.path] = member.key
         self._released.discard(change.path)
         self._wrote(draft, now)
-        draft.found_at = now if change.is_found else None
+        if change.is_found:
+            draft.found_at = now
 
     def _note_gone(self, name: FileName, event: Event, now: float) -> None:
         self._loose.get(name.folder, {}).pop(name.path, None)
@@ -420,7 +419,7 @@ class Collector:
     def _wrote(self, draft: Draft, now: float) -> None:
         part = draft.part
         draft.written_at, draft.last_steps = now, self._steps.counts.copy()
-        draft.found_at, draft.doubtful_steps = None, 0
+        draft.doubtful_steps, draft.unfinished = Counter(), dict(self._steps.unfinished)
         part.survived = part.stepped = False
         part.steps = 0 if self._steps.counts else None
         self._touch(part)

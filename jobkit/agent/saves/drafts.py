@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jobkit.agent.file_events import Change
 from jobkit.agent.saves.parts import Member, Part
-from jobkit.agent.saves.progress import Steps
+from jobkit.agent.saves.progress import Line, Steps
 from jobkit.model.file_names import FileName, read_name
 from jobkit.model.manifest import Role
 
@@ -37,8 +37,11 @@ class Draft:
     earlier: list[str]  # the families of the lane's previous part, in their order
     last_steps: Counter[int] = field(default_factory=Counter)
     written_at: float = 0.0
-    found_at: float | None = None  # the look that found its last file, if that was not heard of
-    doubtful_steps: int = 0  # logged steps that may have come before that file
+    found_at: float | None = None  # the last look that found a file of it which was not heard of
+    unfinished: dict[int, dict[str, object]] = field(
+        default_factory=dict
+    )  # lines begun before its last write
+    doubtful_steps: Counter[int] = field(default_factory=Counter)  # they may have come before that write
     leads: dict[str, float] = field(default_factory=dict)  # how long before the weights each extra came
     has_rank: bool = False
     seen: set[str] = field(default_factory=set)  # every path that it has held
@@ -106,11 +109,21 @@ class Draft:
         is_first_save = not self.earlier and now - self.written_at < 10 * TOGETHER_SECONDS
         return steps <= (1 if is_first_save else 0)
 
+    def note_step(self, line: Line, left: dict[str, object], now: float) -> None:
+        """Doubt a step that may have come before the last write. `left` holds its counters' old values."""
+        begun = self.unfinished.pop(line.rank, {})
+        was_begun = any(begun.get(word) == line.position[word] for word in left)
+        is_unordered = now == self.found_at or (line.may_be_earlier and now == self.written_at)
+        if was_begun or (is_unordered and not self._is_named_after(left)):
+            self.doubtful_steps[line.rank] += 1
+
     def steps_since(self) -> int:
         """How many steps the part's writer has logged since its last write."""
-        counts = self.steps.counts
-        ranks = [self.lane.rank] if self.lane.rank in counts else counts
-        return max((counts[rank] - self.last_steps[rank] for rank in ranks), default=0)
+        return self._steps_beyond(self.last_steps)
+
+    def sure_steps_since(self) -> int:
+        """The same, less those that may have come before that write."""
+        return self._steps_beyond(self.last_steps + self.doubtful_steps)
 
     def steps_of_every_rank(self) -> int | None:
         """How many later steps, up to two, every rank that logs has reached. None if none logs."""
@@ -118,9 +131,25 @@ class Draft:
         if not counts:
             return None
         if self.has_rank and self.lane.rank in counts:
-            steps = self.steps_since()
-        elif self.steps.total > sum(self.last_steps.values()):
-            steps = min(counts[rank] - self.first_steps[rank] for rank in counts)
-        else:
-            steps = 0
-        return max(0, min(2, steps - self.doubtful_steps))
+            return min(2, self.sure_steps_since())
+        if not counts - self.last_steps - self.doubtful_steps:
+            return 0
+        return min(2, *(counts[rank] - self.first_steps[rank] - self.doubtful_steps[rank] for rank in counts))
+
+    def _steps_beyond(self, earlier: Counter[int]) -> int:
+        counts = self.steps.counts
+        ranks = [self.lane.rank] if self.lane.rank in counts else counts
+        return max((counts[rank] - earlier[rank] for rank in ranks), default=0)
+
+    def _is_named_after(self, position: dict[str, object]) -> bool:
+        """Whether the save's name holds this position, as checkpoint-2 holds step 2. Step 3 then follows it."""
+        for unit in (name.unit for name in self.names(Role.WEIGHTS)[:1]):
+            if unit.epoch is not None and unit.step is None:
+                return _plain(position.get("epoch")) == _plain(unit.epoch)
+            numbers = unit.counters[-1:] or (unit.bare_numbers[-1:] if unit.folder else ())
+            return any(_plain(value) == _plain(number) for value in position.values() for number in numbers)
+        return False
+
+
+def _plain(number: object) -> str:
+    return str(number).lstrip("0")

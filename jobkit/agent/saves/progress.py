@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 import threading
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
+from jobkit.agent.file_events import Change, Event
 from jobkit.agent.saves.parts import Part
 from jobkit.agent.shipping.log_formats import Point, TrainerLog, Values, read_trainer
+from jobkit.model.file_names import is_plain
 
 _COUNTER = re.compile(
     r"(?<![a-z])(epoch|step|iter(?:ation)?|batch|update)['\"]?[\s:=#\[(']*(\d+(?:\.\d+)?)", re.IGNORECASE
@@ -40,6 +42,8 @@ class Line(NamedTuple):
     commit: dict[str, Any] | None = None
     precedes_saves: bool = False  # the framework evaluates before it saves, never after
     evaluation: Evaluation | None = None
+    is_unfinished: bool = False  # it comes again once it has ended
+    may_be_earlier: bool = False  # than the files that the same look has put before it
 
 
 class LineQueue:
@@ -59,6 +63,46 @@ class LineQueue:
         with self._lock:
             lines, self._lines = self._lines, []
         return lines
+
+
+def merge_lines(changes: list[Change], drained: dict[str, list[Line | None]]) -> Iterator[Change | Line]:
+    """Put the lines of each stream among the file events of one look.
+
+    An OUTPUT event stands for one line or more, so only a stream's last lines have a known place, and the rest
+    come as early as they can. It may also stand for a piece of a line, so lines are marked unless there is
+    only one to each *stretch*: the stream's events between two files that may belong to a save.
+    """
+    events: Counter[str] = Counter()
+    stretches: Counter[str] = Counter()
+    begun: set[str] = set()
+    stretch_of = []
+    for change in changes:
+        if change.event is Event.OUTPUT:
+            events[change.path] += 1
+            stretches[change.path] += change.path not in begun
+            begun.add(change.path)
+            stretch_of.append(stretches[change.path])
+        elif not is_plain(change.path):
+            begun.clear()
+    waiting = {
+        name: deque([line for line in lines[:-1] if not (line and line.is_unfinished)] + lines[-1:])
+        for name, lines in drained.items()
+    }
+    has_long_line = {name for name, lines in waiting.items() if len(lines) < stretches[name]}
+    for name in waiting.keys() - events.keys():
+        yield from filter(None, waiting[name])
+    numbers = iter(stretch_of)
+    for change in changes:
+        if change.event is not Event.OUTPUT:
+            yield change
+            continue
+        name, stretch = change.path, next(numbers)
+        events[name] -= 1
+        while len(waiting[name]) > events[name]:
+            line = waiting[name].popleft()
+            is_crowded = len(waiting[name]) > stretches[name] - stretch
+            if line:
+                yield line._replace(may_be_earlier=stretch > 1 and (is_crowded or name in has_long_line))
 
 
 class LogReader:
@@ -86,6 +130,8 @@ class LogReader:
             lines.append(self._read(self._partial, redrawn=True))
             self._partial = ""
         self._partial = self._partial[:_LONGEST_LINE]
+        if self._partial or not lines:
+            lines.append(Line(self._rank, _position_in(self._partial, None), {}, is_unfinished=True))
         self._trainer_log.feed(data)
         self.queue.put(lines)
 
@@ -101,19 +147,22 @@ class LogReader:
         if redrawn and not from_trainer:  # a bar repeats a score until the next one is measured
             values = {name: value for name, value in values.items() if self._shown.get(name, "") != value}
         self._shown.update(values)
-        position: dict[str, object] = {word.lower(): number for word, number in _COUNTER.findall(text)}
-        bar = _BAR.search(text)
-        if bar and _TRAINING.search(text):
-            position["bar"] = bar[1]
-        if step is not None:
-            position.setdefault("step", str(step))
-        if position and _EVALUATING.search(text):
-            position = {word: number for word, number in position.items() if word == "epoch"}
-        if position and _SAVING.search(text):
-            position = {}
+        position = _position_in(text, step)
         return (
             Line(self._rank, position, values, None, from_trainer, evaluation) if position or values else None
         )
+
+
+def _position_in(text: str, step: int | None) -> dict[str, object]:
+    position: dict[str, object] = {word.lower(): number for word, number in _COUNTER.findall(text)}
+    bar = _BAR.search(text)
+    if bar and _TRAINING.search(text):
+        position["bar"] = bar[1]
+    if step is not None:
+        position.setdefault("step", str(step))
+    if position and _EVALUATING.search(text):
+        position = {word: number for word, number in position.items() if word == "epoch"}
+    return {} if position and _SAVING.search(text) else position
 
 
 class Steps:
@@ -121,6 +170,7 @@ class Steps:
 
     def __init__(self) -> None:
         self.counts: Counter[int] = Counter()  # only ranks that have moved at least once
+        self.unfinished: dict[int, dict[str, object]] = {}  # by rank, what a line that has yet to end says
         self._positions: dict[int, dict[str, object]] = {}
 
     @property
@@ -137,12 +187,20 @@ class Steps:
         """Whether this rank has logged a step."""
         return bool(self._positions.get(rank))
 
-    def note(self, line: Line) -> None:
-        """Count a step if the line moves a counter. A counter's first value proves nothing."""
+    def note(self, line: Line) -> dict[str, object]:
+        """Count a step if the line moves counters, and return their old values. A first value proves nothing."""
+        if line.is_unfinished:
+            self.unfinished[line.rank] = line.position
+            return {}
         known = self._positions.setdefault(line.rank, {})
-        if any(known.get(word, number) != number for word, number in line.position.items()):
+        left = {
+            word: known[word] for word, number in line.position.items() if known.get(word, number) != number
+        }
+        if left:
             self.counts[line.rank] += 1
+            self.unfinished.pop(line.rank, None)
         known.update(line.position)
+        return left
 
 
 @dataclass

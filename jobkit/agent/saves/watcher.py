@@ -10,10 +10,10 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 from jobkit.agent.context import AttemptContext, log
-from jobkit.agent.file_events import Change, Event, FileEvents
+from jobkit.agent.file_events import Change, FileEvents
 from jobkit.agent.output_tree import OutputTree, storable
 from jobkit.agent.peers.hub import Message
 from jobkit.agent.saves import formats
@@ -22,7 +22,7 @@ from jobkit.agent.saves.describing import common_entry
 from jobkit.agent.saves.lanes import Lanes
 from jobkit.agent.saves.layouts import is_pointer
 from jobkit.agent.saves.parts import Commit, Content, Form, Member, Orders, Part, Report
-from jobkit.agent.saves.progress import Line, LineQueue, Steps
+from jobkit.agent.saves.progress import Line, LineQueue, Steps, merge_lines
 from jobkit.agent.saves.publisher import Publisher
 from jobkit.agent.saves.restore import Restored
 from jobkit.agent.saves.unchanged import Sender
@@ -204,7 +204,8 @@ class Watcher:
         changes = self.events.take(self._drain, scan)
         now = time.monotonic()
         self._tables.read(changes)
-        for item in self._in_order(changes):
+        drained, self._drained = self._drained, {}
+        for item in merge_lines(changes, drained):
             if isinstance(item, Change):
                 self.last_change, self.last_written = now, item.path
                 self._collector.note(item, now)
@@ -227,25 +228,6 @@ class Watcher:
         for name, (lines, drain) in self._streams.items():
             drain()
             self._drained.setdefault(name, []).extend(lines.take())
-
-    def _in_order(self, changes: list[Change]) -> Iterator[Change | Line]:
-        """Merge the lines into the file events, each as early as it can have been written.
-
-        An OUTPUT event stands for one line or more, so only the last lines of a stream have a known place.
-        """
-        writes = Counter(change.path for change in changes if change.event is Event.OUTPUT)
-        waiting, self._drained = self._drained, {}
-        for name in waiting.keys() - writes.keys():
-            yield from filter(None, waiting.pop(name))
-        for change in changes:
-            if change.event is not Event.OUTPUT:
-                yield change
-                continue
-            writes[change.path] -= 1
-            lines = waiting[change.path]
-            due = max(0, len(lines) - writes[change.path])
-            yield from filter(None, lines[:due])
-            del lines[:due]
 
     def _take_commit(self, rank: int, event: dict[str, Any], now: float) -> None:
         roots = {root: self._tree.relative(root) or os.path.basename(root) for root in event["roots"]}

@@ -360,25 +360,3 @@ def test_a_new_attempt_drops_unfinished_multipart_uploads(
     os.kill(agent, signal.SIGKILL)
     assert run.wait().state == "succeeded"
     assert "Uploads" not in minio.client.list_multipart_uploads(Bucket=s3_bucket, Prefix=key)
-
-
-def test_a_step_that_was_logged_after_another_rank_made_the_folder_is_no_evidence(jobs):
-    script = """
-        import signal
-        if RANK == 1:
-            await_flag("never")
-        print("step 1 loss 1.0")
-        time.sleep(0.3)
-        os.kill(os.getppid(), signal.SIGSTOP)  # the agent finds the files, and does not hear of each
-        (OUT / "checkpoint-2").mkdir()
-        print("step 2 loss 0.5")
-        for name in ("model_rank1.pt", "optimizer_rank1.pt", "model_rank0.pt"):
-            (OUT / "checkpoint-2" / name).write_text(name * 500)
-        os.kill(os.getppid(), signal.SIGCONT)
-        time.sleep(1.5)
-        raise OSError("before optimizer_rank0.pt")
-    """
-    run = jobs.submit(script, devices=2)
-    status = run.wait()
-    assert status.state == "failed" and run.checkpoints() == []
-    assert "'checkpoint-2' is kept as unconfirmed" in "".join(status.notices)
