@@ -294,7 +294,7 @@ class Collector:
         self._current[lane] = draft
         self._recent.append(draft)
         if lane.rank == self._lanes.first:
-            self.scores.saved(lane, draft.part, now, name.path)
+            self.scores.saved(lane, draft.part, now)
         return draft
 
     def _adopt_loose(self, draft: Draft, weights: FileName, now: float) -> None:

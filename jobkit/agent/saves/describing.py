@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from typing import Iterable, Mapping, Sequence
 
 from jobkit.agent.saves.judge import Save
@@ -13,6 +14,7 @@ from jobkit.model.manifest import SHARDED_SERIES, Manifest, Role, StoredFile, Up
 
 _RESUME_WORDS = ("ckpt", "checkpoint", "last", "resume", "snapshot")
 _OLDER_WORDS = ("prev", "old", "bak", "backup")
+_TRAINER_STATE = re.compile(r"(^|/)checkpoint-\d+/trainer_state\.json$")
 
 
 def describe(save: Save, uploads: Mapping[str, Upload]) -> Manifest:
@@ -45,7 +47,7 @@ def describe(save: Save, uploads: Mapping[str, Upload]) -> Manifest:
         node=parts[0].node,
         created=max(part.created for part in parts),
         step=step,
-        metrics={name: value for part in reversed(parts) for name, value in part.metrics.items()},
+        metrics=_metrics(save),
         files=files,
         epoch=epoch,
         rank_entries={} if commit or entry not in (folder, main.path) else _rank_entries(weights),
@@ -70,6 +72,19 @@ def without_copies(files: Sequence[StoredFile]) -> list[StoredFile]:
 def common_entry(paths: Iterable[str]) -> str:
     """The file, or the smallest folder, that holds all these paths."""
     return posixpath.commonpath(list(paths)) or "."
+
+
+def _metrics(save: Save) -> dict[str, float | None]:
+    """What the nodes have put to the save, unless Trainer's own state says otherwise."""
+    parts = save.ordered_parts
+    metrics = {name: value for part in reversed(parts) for name, value in part.metrics.items()}
+    state = next((member.content for member in save.members if _TRAINER_STATE.search(member.path)), None)
+    if state is None or (save.commit and save.commit.has_metrics):
+        return metrics
+    stale = set(state.not_measured)
+    if not any(name.startswith("eval_") for name in state.measured):
+        stale.update(name for part in parts for name in part.evaluated)  # a pattern may have renamed them
+    return {**{name: value for name, value in metrics.items() if name not in stale}, **state.measured}
 
 
 def _main_file(weights: Sequence[Member]) -> Member:

@@ -11,6 +11,7 @@ import zlib
 from contextlib import suppress
 
 from jobkit.agent.saves.parts import Content, Form
+from jobkit.agent.shipping.log_formats import numbers
 
 _LONGEST_HEADER = 100 << 20
 _LONGEST_TEXT = 16 << 20
@@ -121,10 +122,22 @@ def _examine_text(file: int, content: Content) -> bytes:
         if document is not None:
             content.form = Form.WHOLE
         if isinstance(document, dict):
-            numbers = {key: int(value) for key, value in document.items() if _is_whole_number(value)}
-            content.step = next((numbers[key] for key in _STEP_KEYS if key in numbers), None)
-            content.epoch = next((numbers[key] for key in _EPOCH_KEYS if key in numbers), None)
+            whole = {key: int(value) for key, value in document.items() if _is_whole_number(value)}
+            content.step = next((whole[key] for key in _STEP_KEYS if key in whole), None)
+            content.epoch = next((whole[key] for key in _EPOCH_KEYS if key in whole), None)
+            _examine_history(document.get("log_history"), content)
     return text
+
+
+def _examine_history(history: object, content: Content) -> None:
+    """Trainer's state lists every line that it has logged, with its step."""
+    names: set[str] = set()
+    for line in history if isinstance(history, list) else ():
+        if isinstance(line, dict):
+            names.update(line)
+            if line.get("step") == content.step:
+                content.measured.update(numbers({name: str(line[name]) for name in line if name != "step"}))
+    content.not_measured = sorted(names - {"step", *content.measured})
 
 
 def _is_whole_number(value: object) -> bool:

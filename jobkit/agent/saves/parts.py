@@ -35,6 +35,9 @@ class Content:
     mentions: List[str] = field(default_factory=list)  # names in it that may be those of older saves
     step: Optional[int] = None
     epoch: Optional[int] = None
+    # Of Trainer's state file: what it logged at the save's step, and the names that it logged only before.
+    measured: Dict[str, Optional[float]] = field(default_factory=dict)
+    not_measured: List[str] = field(default_factory=list)
 
 
 @dataclass
@@ -57,6 +60,7 @@ class Commit:
     entry: str
     shards: int
     step: Optional[int] = None
+    has_metrics: bool = False
 
 
 @dataclass
@@ -70,6 +74,7 @@ class Part:
     tags: List[str] = field(default_factory=list)  # parts that share a tag are one save
     members: List[Member] = field(default_factory=list)
     metrics: Dict[str, Optional[float]] = field(default_factory=dict)
+    evaluated: List[str] = field(default_factory=list)  # the names that Trainer's evaluations have given
     commit: Optional[Commit] = None
     logs: List[str] = field(default_factory=list)  # families of files that turned out only to grow
     survived: bool = False  # the ranks lived on after its last write

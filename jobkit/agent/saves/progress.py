@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 from jobkit.agent.file_events import Change, Event
 from jobkit.agent.saves.parts import Part
-from jobkit.agent.shipping.log_formats import Point, TrainerLog, Values, read_trainer
+from jobkit.agent.shipping.log_formats import Values, read_trainer
 from jobkit.model.file_names import is_plain
 
 _COUNTER = re.compile(
@@ -21,16 +21,8 @@ _TRAINING = re.compile(r"loss|epoch|train|step|iter", re.IGNORECASE)
 _EVALUATING = re.compile(r"(?<![a-z])(e?val|validat|test|sanity|predict)\w*(?![\w=])", re.IGNORECASE)
 # A script may print these between two files of one save.
 _SAVING = re.compile(r"sav(e|ing)|checkpoint|ckpt|wr[io]t|dump|load|resum|restor", re.IGNORECASE)
-_TRAINER_FOLDER = re.compile(r"(?:^|/)checkpoint-(\d+)/")
 _LONGEST_LINE = 4096
 _SOON_SECONDS = 2.0
-
-
-@dataclass
-class Evaluation:
-    """One of Trainer's evaluations. Its step is known only once the progress bar below its line is redrawn."""
-
-    step: int | None = None
 
 
 class Line(NamedTuple):
@@ -40,8 +32,8 @@ class Line(NamedTuple):
     position: dict[str, object]  # such as {"epoch": "3"}
     values: Values
     commit: dict[str, Any] | None = None
-    precedes_saves: bool = False  # the framework evaluates before it saves, never after
-    evaluation: Evaluation | None = None
+    from_trainer: bool = False  # Hugging Face's, which evaluates before it saves, never after
+    is_evaluation: bool = False  # one of Trainer's
     is_unfinished: bool = False  # it comes again once it has ended
     may_be_earlier: bool = False  # than the files that the same look has put before it
 
@@ -115,8 +107,6 @@ class LogReader:
         self._partial = ""
         self._in_bar = False
         self._shown: Values = {}
-        self._trainer_log = TrainerLog(read_trainer, self._note_step)
-        self._without_step: dict[str, Evaluation] = {}  # by the values of the line
 
     def feed(self, data: bytes) -> None:
         """Take more of the rank's output."""
@@ -132,25 +122,18 @@ class LogReader:
         self._partial = self._partial[:_LONGEST_LINE]
         if self._partial or not lines:
             lines.append(Line(self._rank, _position_in(self._partial, None), {}, is_unfinished=True))
-        self._trainer_log.feed(data)
         self.queue.put(lines)
-
-    def _note_step(self, point: Point) -> None:
-        self._without_step.pop(repr(point.values), Evaluation()).step = point.step
 
     def _read(self, text: str, redrawn: bool) -> Line | None:
         values, step = self._values_in(text)
-        point = read_trainer(text) if values else None
-        from_trainer, evaluation = bool(point), None
-        if point and any(name.startswith("eval_") for name in point.values):
-            evaluation = self._without_step[repr(point.values)] = Evaluation()
+        from_trainer = bool(values and read_trainer(text))
         if redrawn and not from_trainer:  # a bar repeats a score until the next one is measured
             values = {name: value for name, value in values.items() if self._shown.get(name, "") != value}
         self._shown.update(values)
         position = _position_in(text, step)
-        return (
-            Line(self._rank, position, values, None, from_trainer, evaluation) if position or values else None
-        )
+        if not (position or values):
+            return None
+        return Line(self._rank, position, values, None, from_trainer, from_trainer and "'eval_" in text)
 
 
 def _position_in(text: str, step: int | None) -> dict[str, object]:
@@ -210,7 +193,6 @@ class _Score:
     steps: int
     time: float
     is_first: bool
-    evaluation: Evaluation | None
     owners: dict[object, tuple[Part, float | None]] = field(default_factory=dict)  # by lane; with the delay
 
 
@@ -234,18 +216,19 @@ class Scores:
         self._changed = changed
         self._latest: dict[str, _Score] = {}
         self._waiting: dict[object, _Waiting] = {}
+        self._evaluated: set[str] = set()
 
     def measured(self, line: Line, steps_before: int, now: float) -> None:
         """Take a line's values. `steps_before` is its rank's count without the line itself."""
-        if line.precedes_saves:
+        if line.from_trainer:
             steps_before = self._steps.counts[line.rank]
+        if line.is_evaluation:
+            self._evaluated.update(line.values)
         for name, value in line.values.items():
             earlier = self._latest.get(name)
             if earlier and earlier.rank < line.rank:
                 continue  # where ranks log the same name, the lowest speaks for the node
-            score = _Score(
-                value, line.rank, self._steps.counts[line.rank], now, earlier is None, line.evaluation
-            )
+            score = _Score(value, line.rank, self._steps.counts[line.rank], now, earlier is None)
             self._latest[name] = score
             for lane, waiting in self._waiting.items():
                 delay = now - waiting.time
@@ -255,16 +238,14 @@ class Scores:
                     score.owners[lane] = waiting.part, delay
                     self._changed(waiting.part)
 
-    def saved(self, lane: object, part: Part, now: float, path: str = "") -> None:
-        """A save has begun, at `path`. Those of one `lane` follow each other, so they never share a score."""
-        folder = _TRAINER_FOLDER.search(path)
+    def saved(self, lane: object, part: Part, now: float) -> None:
+        """A save has begun. Those of one `lane` follow each other, so they never share a score."""
         baselines = {}
+        part.evaluated = sorted(self._evaluated)
         for name, score in self._latest.items():
             owner, delay = score.owners.get(lane, (None, None))
             since = now - score.time
             if score.steps != self._steps.counts[score.rank]:
-                continue
-            if folder and score.evaluation and score.evaluation.step not in (None, int(folder[1])):
                 continue
             if owner and not (delay and since < min(_SOON_SECONDS, delay / 10)):
                 continue

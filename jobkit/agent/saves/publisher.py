@@ -231,6 +231,7 @@ class Publisher:
         return dataclasses.replace(
             draft,
             files=without_copies(draft.files) if all(f.sha256 for f in draft.objects) else draft.files,
+            metrics={self._context.masked(name): value for name, value in draft.metrics.items()},
             depth=self._depth(save),
             on_disk=[[ids[0], ids[-1]] for ids in (list(run) for is_there, run in runs if is_there)],
             named=[m.id for m in on_disk if m.entry not in own and _is_mentioned(m, draft, mentions)],

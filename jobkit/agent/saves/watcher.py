@@ -232,7 +232,8 @@ class Watcher:
     def _take_commit(self, rank: int, event: dict[str, Any], now: float) -> None:
         roots = {root: self._tree.relative(root) or os.path.basename(root) for root in event["roots"]}
         part = self._new_part(rank)
-        part.commit = Commit(event["name"], common_entry(roots.values()), event["shards"], event["step"])
+        entry = common_entry(roots.values())
+        part.commit = Commit(event["name"], entry, event["shards"], event["step"], bool(event["metrics"]))
         if event["shards"] > 1:
             self._commits[rank, event["name"]] += 1  # a name may be used again, as "last" is
             part.tags = [f"commit {event['name']} {self._commits[rank, event['name']]}"]
