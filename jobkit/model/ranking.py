@@ -13,8 +13,9 @@ _HELD_OUT = re.compile(r"val|test", re.IGNORECASE)
 
 def likely_metric(metrics: Iterable[str]) -> str | None:
     """Choose a score or a loss: one on held-out data first, and then a score before a loss."""
+    names = set(filter(is_judged, metrics))
     return min(
-        filter(is_judged, metrics),
+        (name for name in names if names.isdisjoint(other_spellings(name))),
         key=lambda name: (not is_held_out(name), not _SCORE.search(name), len(name), name),
         default=None,
     )
@@ -28,6 +29,11 @@ def is_judged(metric: str) -> bool:
 def is_held_out(metric: str) -> bool:
     """Whether the name is that of a validation or test metric."""
     return bool(_HELD_OUT.search(metric))
+
+
+def other_spellings(tag: str) -> set[str]:
+    """Trainer logs its `loss` as `train/loss`, and its `eval_loss` as `eval/loss`."""
+    return {tag.replace("/", "_", 1), tag[len("train/") :] if tag.startswith("train/") else tag} - {tag}
 
 
 def sign_of(metric: str, goal: str | None) -> int:

@@ -5,17 +5,21 @@ import signal
 import subprocess
 import time
 
+import numpy as np
 import pytest
 import requests
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.util.tensor_util import make_ndarray, make_tensor_proto
 
 import jobkit
 from jobkit.client.report.board import Board
 from jobkit.client.runs.reader import RunReader
+from jobkit.runstore.event_records import read_scalars
 from tests.support.cli import JOBKIT
 from tests.support.runs import record_attempt, record_run
 from tests.support.waiting import wait_until
@@ -114,3 +118,28 @@ def test_the_real_tensorboard_shows_both_kinds_of_run(session, tmp_path, monkeyp
         finally:
             board.send_signal(signal.SIGTERM)
     assert board.returncode == 0 and not list(tmp_path.glob("jobkit-*"))
+
+
+@pytest.mark.parametrize("kind", ["float16", "float32", "float64", "int32", "int64", "bool"])
+@pytest.mark.parametrize("is_raw", [False, True])
+def test_a_tensor_of_any_type_is_read_as_tensorboard_reads_it(kind, is_raw):
+    number = np.array(-3, "int64").astype(kind)
+    tensor = make_tensor_proto(number)
+    if is_raw:
+        tensor = TensorProto(dtype=tensor.dtype, tensor_content=number.tobytes())
+    others = [make_tensor_proto(other) for other in ([1.0, 2.0], "text")]
+    summary = Summary(value=[Summary.Value(tag="损失", tensor=each) for each in (*others, tensor)])
+    file = io.BytesIO()
+    RecordWriter(file).write(Event(wall_time=1.5, step=-1, summary=summary).SerializeToString())
+    file.seek(0)
+    assert list(read_scalars(file, NAME)) == [(1.5, -1, "损失", float(make_ndarray(tensor)))]
+
+
+def test_a_file_that_is_cut_or_damaged_anywhere_gives_its_whole_records():
+    first, second = events((1, "loss", 2), when=1), events((300, "loss", 1), when=2, as_tensors=True)
+    for cut in range(len(second)):
+        file = io.BytesIO(first + second[:cut])
+        assert (list(read_scalars(file, NAME)), file.tell()) == ([(1, 1, "loss", 2)], len(first))
+        for byte in (b"\x00", b"\x08", b"\x0a", b"\xff"):
+            damaged = io.BytesIO(first + second[:cut] + byte + second[cut + 1 :])
+            assert list(read_scalars(damaged, NAME))[:1] == [(1, 1, "loss", 2)]
