@@ -85,10 +85,7 @@ class Restorer:
             context.interruptibly(self._list_saves)
         context.interruptibly(self._fetch_links)
         chosen = restored.chosen = self._fetch_newest()
-        own = dataclasses.asdict(self._plan(chosen)) if context.node == 0 else None
-        plan = records.from_dict(_Plan, context.gather("companions", own)[0])
-        for companion in plan.companions:
-            self._fetch_on_all_nodes(companion, may_be_absent=not context.platform.shares_bucket())
+        plan = self._fetch_companions(chosen)
         context.interruptibly(context.workspace.drop_earlier)
         context.interruptibly(lambda: self._fetch_outputs(plan))
         self._set_aside_later_files(plan)
@@ -130,6 +127,17 @@ class Restorer:
             manifest = offer and records.from_dict(Manifest, offer)
             if not manifest or self._fetch_on_all_nodes(manifest):
                 return manifest or None
+
+    def _fetch_companions(self, chosen: Manifest | None) -> _Plan:
+        """A damaged companion, such as best.pt, changes the plan: its version before takes its place."""
+        context, may_be_absent = self._context, not self._context.platform.shares_bucket()
+        while True:
+            own = dataclasses.asdict(self._plan(chosen)) if context.node == 0 else None
+            plan = records.from_dict(_Plan, context.gather(f"companions {next(self._turns)}", own)[0])
+            placed = {manifest.id for manifest in self._restored.placed}
+            due = (companion for companion in plan.companions if companion.id not in placed)
+            if all(self._fetch_on_all_nodes(companion, may_be_absent) or may_be_absent for companion in due):
+                return plan
 
     def _plan(self, chosen: Manifest | None) -> _Plan:
         known = self._restored.known

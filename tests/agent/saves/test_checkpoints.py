@@ -289,6 +289,31 @@ def test_a_damaged_checkpoint_is_passed_over_on_every_node(jobs, tmp_path, damag
 
 
 @pytest.mark.slow
+def test_a_damaged_best_pt_gives_way_to_its_version_before(jobs):
+    script = """
+        if RESUME:
+            print((OUT / "last.pt").read_text(), "and", (OUT / "best.pt").read_text())
+            sys.exit()
+        print("epoch 1")
+        for epoch in (1, 2, 3):
+            for name in ["best.pt"] * (epoch < 3) + ["last.pt"] if RANK == 0 else ():
+                (OUT / name).write_text(f"{name} of {epoch}")
+            print("epoch", epoch + 1)
+            await_flag(f"stored-{epoch}")
+        sys.exit(1)
+    """
+    run = jobs.submit(script, nodes=2)
+    for epoch in (1, 2, 3):
+        wait_until(lambda epoch=epoch: len(names_of(run)) == epoch + min(epoch, 2))
+        jobs.flag(f"stored-{epoch}")
+    run.wait()
+    stored_file(run, "best.pt").write_text("best.pt of ?")
+    assert run.resume().wait().state == "succeeded", log_of(run)
+    assert log_of(run, attempt=2).count("and best.pt of 1") == 2
+    assert "Passed over a damaged checkpoint, 'best.pt'" in notices_of(run)
+
+
+@pytest.mark.slow
 def test_a_wiped_node_gets_its_checkpoint_outputs_and_metrics_back(jobs, private_home, tmp_path):
     script = """
         from jobkit import job
