@@ -60,6 +60,17 @@ class Workspace:
         self._clear()
         self.control.mkdir(parents=True)
 
+    def unsent_lists(self) -> dict[int, Path]:
+        """The run's lists on this disk, by the number that the node had when it left one."""
+        lists = (path for path in self.folder.parent.glob("node-*/unsent") if not path.parent.is_symlink())
+        return {int(path.parent.name.partition("-")[2]): path for path in lists}
+
+    def forget_unsent(self, unsent: Path) -> None:
+        """Remove a list that has been sent. The folder of another node's number has no other use here."""
+        unsent.unlink()
+        if unsent != self.unsent:
+            remove_tree(unsent.parent)
+
     def earlier_versions(self, place: Path) -> list[Path]:
         """Where the file that an earlier attempt wrote at `place` may lie now, the newest first."""
         if self.folder not in place.parents:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Dict, List
 
 from jobkit.agent.context import AttemptContext
@@ -46,35 +49,61 @@ def send_unsent(context: AttemptContext) -> bool:
     """Upload what the last attempt left on the nodes. Returns whether that was all that the run lacked."""
     if context.attempt == 1:
         return False
-    unsent = Unsent(0, completed=False)
-    with suppress(FileNotFoundError, CorruptError):
-        unsent = records.load(Unsent, context.workspace.unsent.read_bytes(), str(context.workspace.unsent))
+    lists = _share_out(context)
     sender = Sender(context, context.storage)
     context.gather("unsent listening", None)  # node 0 must hear the claims
-    uploads, sent_all = context.interruptibly(lambda: _send(context, sender, unsent))
-    own = {"attempt": unsent.attempt, "done": unsent.completed and sent_all}
-    shared = {key: dataclasses.asdict(upload) for key, upload in uploads.items()}
-    answers = context.gather("unsent", {**own, "uploads": shared}).values()
+    shared, finished = {}, []
+    for node, (_, unsent) in lists.items():
+        as_then = copy.copy(context)  # an output's note of its secrets is stored by the node's number
+        as_then.node = node
+        uploads, sent_all = context.interruptibly(functools.partial(_send, as_then, sender, unsent))
+        shared.update({key: dataclasses.asdict(upload) for key, upload in uploads.items()})
+        finished.append((node, unsent.attempt, unsent.completed and sent_all))
+    answers = context.gather("unsent", {"finished": finished, "uploads": shared}).values()
     known = {
         key: records.from_dict(Upload, upload)
         for answer in answers
         for key, upload in answer["uploads"].items()
     }
-    context.interruptibly(lambda: _publish(context, unsent.manifests, known))
+    manifests = [manifest for _, unsent in lists.values() for manifest in unsent.manifests]
+    context.interruptibly(lambda: _publish(context, manifests, known))
     context.gather("unsent published", None)
-    if unsent.attempt:
-        context.workspace.unsent.unlink()
-        context.notify(f"Sent what attempt {unsent.attempt} had left on node {context.node}.")
-    is_asked_back = context.run.submission.resume_from is not None
-    return not is_asked_back and all(
-        answer["done"] and answer["attempt"] == unsent.attempt for answer in answers
-    )
+    for node, (path, unsent) in lists.items():
+        context.workspace.forget_unsent(path)
+        context.notify(f"Sent what attempt {unsent.attempt} had left on node {node}.")
+    sent = [entry for answer in answers for entry in answer["finished"]]
+    last = max((attempt for _, attempt, _ in sent), default=0)
+    done = {node for node, attempt, is_done in sent if is_done and attempt == last}
+    return context.run.submission.resume_from is None and done == set(range(context.peers.nodes))
+
+
+def _share_out(context: AttemptContext) -> dict[int, tuple[Path, Unsent]]:
+    """The lists that this node is to send. A scheduler may number the same machines in another order.
+
+    Nodes may also share a disk, so a list goes to the node of its number, or else to the lowest that sees it.
+    """
+    found = {}
+    for node, path in context.workspace.unsent_lists().items():
+        with suppress(FileNotFoundError, CorruptError):
+            found[node] = path, records.load(Unsent, path.read_bytes(), str(path))
+    seen = context.gather("unsent found", [[node, unsent.attempt] for node, (_, unsent) in found.items()])
+
+    def sender_of(node: int, attempt: int) -> int:
+        seeing = [other for other in seen if [node, attempt] in seen[other]]
+        return node if node in seeing else min(seeing)
+
+    return {node: pair for node, pair in found.items() if sender_of(node, pair[1].attempt) == context.node}
 
 
 def _send(context: AttemptContext, sender: Sender, unsent: Unsent) -> tuple[dict[str, Upload], bool]:
     """Returns the uploads of saves' files by key, and whether every file was still as it had been left."""
     count = context.byte_counter("unsent files", sum(held.size for held in unsent.files.values()))
     saves, uploads = f"{context.run.paths.checkpoints}/", {}
+
+    def is_outdated(url: str, held: HeldFile) -> bool:
+        """An attempt on other machines may have stored this output since."""
+        stored = context.storage.stat(url) if unsent.attempt < context.attempt - 1 else None
+        return bool(stored and stored.modified > held.mtime_ns / 1e9)
 
     def send(url: str) -> bool:
         held = unsent.files[url]
@@ -85,6 +114,8 @@ def _send(context: AttemptContext, sender: Sender, unsent: Unsent) -> tuple[dict
         if url.startswith(saves):
             key = url[len(saves) :]
             uploads[key] = send_member(context, sender, held, key, count)
+        elif is_outdated(url, held):
+            return False
         else:
             send_output(
                 context,

@@ -106,6 +106,35 @@ def test_resume_sends_what_a_failed_flush_left_instead_of_training_again(
     assert pulled(run, tmp_path / "out") == {**weights, "table.csv": b"rows"}
 
 
+def test_resume_sends_what_was_left_although_the_machines_have_changed_numbers(
+    submit_through_proxy, proxy, private_home, tmp_path
+):
+    refusal = error_reply(403, "AccessDenied")
+    proxy.rule = lambda request: (
+        request.method == "PUT" and request.key.endswith((".ckpt", ".csv")) and refusal
+    )
+    script = """
+        print("training")
+        (OUT / f"rank{RANK}.ckpt").write_text(f"weights {RANK}")
+        (OUT / "table.csv").write_text(f"rows {RANK}")
+    """
+    run = submit_through_proxy(script, nodes=2, timeouts={"flush": "2s"})
+    assert run.wait().cause.kind == "flush"
+    disks = [private_home / cache / "jobkit/runs" / run.id for cache in ("cache", "cache/jobkit/node-1")]
+    wait_until(lambda: not any(list(disk.glob("*/agent")) for disk in disks), "the agents to leave")
+    for node, (disk, other) in enumerate(zip(disks, reversed(disks), strict=True)):
+        left = (disk / f"node-{node}").rename(other / f"node-{node}") / "unsent"
+        left.write_text(left.read_text().replace(str(disk), str(other)))
+    proxy.rule = lambda request: None
+    assert run.resume().wait().state == "succeeded"
+    assert (log_of(run), names_of(run)) == ("training\n" * 2, ["rank0.ckpt"])
+    assert pulled(run, tmp_path / "out") == {
+        **{f"rank{rank}.ckpt": f"weights {rank}".encode() for rank in (0, 1)},
+        "table.csv": b"rows 0", "@node1/table.csv": b"rows 1",
+    }
+    assert not any(list(disk.glob("*/output")) for disk in disks)
+
+
 def test_a_fault_in_the_watching_thread_fails_the_run(jobs):
     run = jobs.submit("""
         with open(Path(os.environ["JOBKIT_CONTROL"], "events.jsonl"), "a") as events:
