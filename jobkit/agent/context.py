@@ -14,6 +14,7 @@ from jobkit.agent.platform import Platform
 from jobkit.agent.workspace import Workspace
 from jobkit.errors import JobkitError
 from jobkit.model.run import NodeStatus, Phase, Run
+from jobkit.runstore.event_records import Scalar
 from jobkit.storage.api import Storage
 from jobkit.storage.progress import Progress
 
@@ -54,6 +55,9 @@ class AttemptContext:
         self.status = NodeStatus(attempt, self.node, socket.gethostname(), time.time())
         self.superseded = False
         self.on_point: Callable[[bytes], None] = lambda line: None  # hears each line of the node's metrics
+        self.on_scalars: Callable[[str, list[Scalar]], None] | None = (
+            None  # of an event file, with its folder
+        )
 
     def check(self) -> None:
         """Raise `Stopped` if any node has ended the attempt."""

@@ -15,10 +15,11 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from jobkit.client.runs.curves import Curve
-from jobkit.client.runs.event_files import is_tensorboard_file, list_event_files
+from jobkit.client.runs.event_files import list_event_files
 from jobkit.client.runs.reader import PARALLEL_RUNS, RunReader
 from jobkit.errors import NotFoundError, StorageError, UsageError
 from jobkit.runstore.checkpoints import inside
+from jobkit.runstore.event_records import is_tensorboard_file
 from jobkit.staging.disk_names import DiskNames
 from jobkit.storage.pool import map_in_threads
 from jobkit.storage.store import ObjectInfo
