@@ -19,7 +19,6 @@ from jobkit.runstore.checkpoints import CheckpointStore
 from jobkit.storage.api import Storage
 from jobkit.storage.faults import disk_errors
 from jobkit.storage.location import parse
-from jobkit.storage.pool import map_in_threads
 from jobkit.storage.relay import Extent, Fetched
 
 if TYPE_CHECKING:
@@ -29,7 +28,6 @@ T = TypeVar("T")
 Held = Mapping[str, Callable[[Extent], Fetched]]  # by URL, how to read what lies on this node's disk
 
 _LEAST_ROOM, _MOST_ROOM = 64 << 20, 1 << 30
-_FILES_AT_ONCE = 4
 
 
 def can_share(context: AttemptContext, url: str) -> bool:
@@ -134,7 +132,7 @@ class _Origin:
     def __init__(
         self, context: AttemptContext, relay: PeerRelay, held: Held, holdings: Mapping[int, Sequence[str]]
     ) -> None:
-        self._storage, self._node, self._relay, self._held = context.storage, context.node, relay, held
+        self._node, self._relay, self._held = context.node, relay, held
         self._holders: dict[str, list[int]] = {}
         for node, urls in sorted(holdings.items()):
             for url in urls:
@@ -149,4 +147,4 @@ class _Origin:
             return fetched, False
         if "://" not in piece[0].url:  # a cached copy, which the bucket does not have
             raise StorageError(f"No node gives {piece[0].url}.")
-        return map_in_threads(self._storage.read_extent, piece, _FILES_AT_ONCE), True
+        return self._relay.from_bucket(piece), True

@@ -5,25 +5,30 @@ Each piece has a home: the one node that fetches it for all. Worker processes im
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import mmap
 import socket
 import ssl
 import threading
 import time
+import weakref
 import zlib
 from contextlib import suppress
 from typing import Any, Callable, Sequence, Tuple
 
 from jobkit.agent.peers import link
-from jobkit.agent.peers.experience import GRACE_SECONDS, Experience
+from jobkit.agent.peers.experience import BUCKET, GRACE_SECONDS, Experience
 from jobkit.storage.api import Storage
 from jobkit.storage.digest import Digest
+from jobkit.storage.pool import map_in_threads
 from jobkit.storage.relay import PIECE, Extent, Fetched, Relay
 
 Address = Tuple[str, int]
 
 _LONGEST_SILENCE_SECONDS = 20.0
 _IDLE_CONNECTIONS = 32
+_FILES_AT_ONCE = 4
 
 
 class PeerRelay(Relay):
@@ -46,6 +51,7 @@ class PeerRelay(Relay):
         self._experience = Experience(node)
         self._lock = threading.Lock()
         self._idle: list[tuple[int, ssl.SSLSocket]] = []
+        self._spare_memory: list[mmap.mmap] = []
         self._closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -53,7 +59,19 @@ class PeerRelay(Relay):
         return _in_worker, (self._key, self._addresses, self._node, storage, self.overlaps)
 
     def fetch(self, piece: Sequence[Extent]) -> list[Fetched] | None:
-        return None if self._experience.prefers_bucket() else self.ask(self.home_of(piece), piece)
+        if self._experience.has_lost_the_network():
+            return None
+        if not self._experience.prefers_bucket():
+            return self.ask(self.home_of(piece), piece)
+        began = time.monotonic()
+        with self._experience.waiting_for(BUCKET):
+            fetched = self.from_bucket(piece)
+            self._experience.note_direct(time.monotonic() - began, sum(len(one.data) for one in fetched))
+        return fetched
+
+    def from_bucket(self, piece: Sequence[Extent]) -> list[Fetched]:
+        """Read a piece from the bucket."""
+        return map_in_threads(self._storage.read_extent, piece, _FILES_AT_ONCE)
 
     def home_of(self, piece: Sequence[Extent]) -> int:
         """Return the node that fetches this piece. The pieces of a large object go round in turn."""
@@ -87,6 +105,7 @@ class PeerRelay(Relay):
             self._closed = True
             while self._idle:
                 self._idle.pop()[1].close()
+            self._spare_memory.clear()
 
     def _exchange(
         self, connection: ssl.SSLSocket, node: int, piece: Sequence[Extent]
@@ -103,18 +122,28 @@ class PeerRelay(Relay):
             return None
         head = link.receive_frame(connection, watch)
         lengths = [max(0, min(one.length, size - one.start)) for one, size in zip(piece, head["sizes"])]
-        data = memoryview(link.receive(connection, sum(lengths), watch))
+        data = self._lend_memory()[: sum(lengths)]
+        link.fill(connection, data, watch)
         if len(lengths) != len(piece) or zlib.crc32(data) != head["crc32"]:
             raise ValueError("its checksum is wrong")
         seconds = time.monotonic() - began
         self._experience.note_piece(node, seconds)
         if head["bucket_seconds"] is not None:
-            self._experience.compare(seconds - head["waited"], head["bucket_seconds"])
+            self._experience.compare(seconds, head["waited"], head["bucket_seconds"], len(data))
         fetched = []
         for length, size, digest in zip(lengths, head["sizes"], head["digests"]):
             fetched.append(Fetched(data[:length], size, digest and Digest(*digest)))
             data = data[length:]
         return fetched
+
+    def _lend_memory(self) -> memoryview:
+        """Return room for a piece, which is used again once no view of it is left. Fresh pages cost as much as TLS."""
+        with self._lock:
+            spare = self._spare_memory
+            memory = spare.pop() if spare else mmap.mmap(-1, PIECE, mmap.MAP_PRIVATE)
+        loan = (ctypes.c_char * PIECE).from_buffer(memory)
+        weakref.finalize(loan, spare.append, memory)
+        return memoryview(loan).cast("B")
 
     def _watch(self, node: int, began: float, step: Callable[[], Any]) -> Any:
         """Wait for one step of an exchange. Time counts against a node only where the others are quicker."""

@@ -11,6 +11,7 @@ import json
 import ssl
 import struct
 import tempfile
+import time
 from typing import Any, Callable
 
 Watch = Callable[[Callable[[], Any]], Any]  # carries out one read, and may give up on it
@@ -18,6 +19,7 @@ Watch = Callable[[Callable[[], Any]], Any]  # carries out one read, and may give
 BEAT, ANSWER, REFUSAL = b".", b"!", b"?"
 BEAT_SECONDS = 0.5
 
+_GATHERING_SECONDS = 0.05
 _LONGEST_FRAME = 1 << 20
 _LENGTH = struct.Struct("!I")
 
@@ -28,6 +30,8 @@ def tls_settings(key: str, *, is_server: bool) -> ssl.SSLContext:
     settings = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
     settings.check_hostname = False
     settings.verify_mode = ssl.CERT_REQUIRED
+    if is_server and hasattr(settings, "num_tickets"):  # no session is resumed, and a ticket costs time
+        settings.num_tickets = 0
     settings.load_verify_locations(cadata=key[key.index("-----BEGIN CERTIFICATE") :])
     with tempfile.NamedTemporaryFile("w") as file:  # ssl takes a key only from a file
         file.write(key)
@@ -57,10 +61,21 @@ def receive_frame(connection: ssl.SSLSocket, watch: Watch = _call) -> Any:
 def receive(connection: ssl.SSLSocket, length: int, watch: Watch = _call) -> bytearray:
     """Read exactly `length` bytes."""
     data = bytearray(length)
-    rest = memoryview(data)
-    while rest:
-        count = watch(functools.partial(connection.recv_into, rest))
-        if not count:
-            raise ConnectionError("the connection closed early")
-        rest = rest[count:]
+    fill(connection, memoryview(data), watch)
     return data
+
+
+def fill(connection: ssl.SSLSocket, rest: memoryview, watch: Watch = _call) -> None:
+    """Read until the buffer is full."""
+
+    def read_for_a_moment() -> None:  # a read gives 16 KB at most, which is too little to watch each
+        nonlocal rest
+        deadline = time.monotonic() + _GATHERING_SECONDS
+        while rest and time.monotonic() < deadline:
+            count = connection.recv_into(rest)
+            if not count:
+                raise ConnectionError("the connection closed early")
+            rest = rest[count:]
+
+    while rest:
+        watch(read_for_a_moment)

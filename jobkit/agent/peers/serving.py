@@ -6,13 +6,14 @@ import collections
 import itertools
 import socket
 import ssl
+import sys
 import threading
 import time
 import zlib
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Callable, List, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, Iterator, List, NamedTuple, Sequence, Tuple
 
 from jobkit.agent.peers import link
 from jobkit.errors import JobkitError
@@ -153,10 +154,20 @@ class PieceServer:
         except JobkitError:  # the reader asks the bucket, and hears the reason there
             connection.sendall(link.REFUSAL)
             return
-        with open(kept.path, "rb", buffering=0) as file:
+        with open(kept.path, "rb", buffering=0) as file, _in_full_packets(connection):
             connection.sendall(link.ANSWER + link.frame({**kept.head, "waited": time.monotonic() - began}))
             for chunk in iter(lambda: file.read(_CHUNK), b""):
                 connection.sendall(chunk)
+
+
+@contextmanager
+def _in_full_packets(connection: socket.socket) -> Iterator[None]:
+    """TLS writes 16 KB at a time, and each write would wake the reader."""
+    if sys.platform == "linux":
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+    yield
+    if sys.platform == "linux":
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
 
 
 def _is_piece(piece: Sequence[Extent]) -> bool:

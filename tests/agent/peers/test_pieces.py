@@ -130,17 +130,51 @@ def test_a_shelf_keeps_only_the_newest_pieces(nodes, tmp_path):
     assert sorted(nodes.fetched.values()) == [PIECE, 2 * PIECE]
 
 
+def pieces_until_the_turn(experience):
+    """How many pieces a reader takes from nodes that need ten times as long as the bucket."""
+    count = 0
+    while count < 1000 and not experience.prefers_bucket():
+        experience.compare(seconds=0.5, waited=0, bucket_seconds=0.05, size=PIECE)
+        count += 1
+    return count
+
+
 def test_a_reader_turns_to_a_faster_bucket_for_a_while():
     now = [0.0]
     experience = Experience(0, lambda: now[0])
     for _ in range(1000):
-        experience.compare(peer_seconds=0.5, bucket_seconds=0.3)
-    assert not experience.prefers_bucket()
-    for _ in range(100):
-        experience.compare(peer_seconds=0.5, bucket_seconds=0.05)
+        experience.compare(seconds=0.8, waited=0.3, bucket_seconds=0.3, size=PIECE)
+    assert 0 < pieces_until_the_turn(experience) < 10
+    for _ in range(1000):
+        experience.note_direct(0.1, PIECE)
     assert experience.prefers_bucket()
     now[0] += 11
     assert not experience.prefers_bucket()
+
+
+def test_a_bucket_that_is_fast_only_for_the_homes_is_tried_less_and_less():
+    experience, waits = Experience(0, lambda: 0), []
+    for _ in range(3):
+        waits.append(pieces_until_the_turn(experience))
+        experience.note_direct(2.0, PIECE)
+        assert not experience.prefers_bucket()
+    assert waits[1] > 4 * waits[0] and waits[2] > 4 * waits[1]
+
+
+def test_a_reader_that_has_turned_to_the_bucket_times_it(nodes, monkeypatch):
+    relay, extent = nodes.relay(), nodes.extent("data/large")
+    monkeypatch.setattr("jobkit.agent.peers.experience._REGRETTED_SECONDS", float("-inf"))
+    pieces_until_the_turn(relay._experience)
+    assert relay.read(extent).data == CONTENT[:PIECE] and not nodes.fetched
+    assert relay.read(extent).data == CONTENT[:PIECE] and nodes.fetched
+
+
+def test_a_pieces_memory_is_used_again_only_when_all_of_it_is_let_go(nodes):
+    relay, extent = nodes.relay(), nodes.extent("data/large")
+    kept = relay.read(extent).data[5:9]
+    for start in (PIECE, 2 * PIECE):
+        assert relay.read(extent._replace(start=start)).data == CONTENT[start : start + PIECE]
+    assert kept == CONTENT[5:9] and len(relay._spare_memory) == 1
 
 
 def test_a_slow_bucket_is_not_held_against_a_peer_but_a_dead_network_is_given_up():
@@ -148,9 +182,9 @@ def test_a_slow_bucket_is_not_held_against_a_peer_but_a_dead_network_is_given_up
     experience.note_piece(1, 30.0)
     assert experience.patience_with(2) > 60
     for node in (1, 2, 3):
-        assert not experience.prefers_bucket()
+        assert not experience.has_lost_the_network()
         experience.note_failure(node)
-    assert experience.prefers_bucket()
+    assert experience.has_lost_the_network()
 
 
 def test_a_bucket_that_slows_down_for_all_is_not_held_against_one():
