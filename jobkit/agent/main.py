@@ -30,6 +30,7 @@ from jobkit.runstore.history import History, load_neighbour, load_run
 
 _FIRST_READ_PATIENCE = 600.0
 _END_POLL_SECONDS = 1.0
+_SLOWEST_END_POLL_SECONDS = 60.0
 
 
 class _Leave(BaseException):
@@ -113,7 +114,7 @@ class Agent:
         self._node = platform.node()
         self._peers: Peers | None = None
         self._terminated = False
-        self._polled_at = time.monotonic()
+        self._polled_at = self._joining_since = time.monotonic()
 
     def run(self) -> int:
         """Run attempts until the run ends or this node must go, and return the exit code."""
@@ -156,6 +157,7 @@ class Agent:
             self._close_abandoned(last)
         # A worker's nodes always meet in the same place, whichever trial each has in mind.
         meeting = dataclasses.replace(self._run, submissions=(self._worker or self._run).submissions)
+        self._polled_at = self._joining_since = time.monotonic()
         try:
             peers = Peers.join(meeting, self._node, self._platform.master_address(), self._poll_for_end)
         except JoinError as error:
@@ -232,7 +234,11 @@ class Agent:
             raise _Leave(CANCELLED_EXIT_CODE)
 
     def _poll_for_end(self) -> None:
-        if time.monotonic() - self._polled_at > _END_POLL_SECONDS:
+        """All nodes may wait long for a late one, so all but node 0 look less and less often."""
+        waited = self._polled_at - self._joining_since if self._node else 0
+        if time.monotonic() - self._polled_at > min(
+            max(waited, _END_POLL_SECONDS), _SLOWEST_END_POLL_SECONDS
+        ):
             self._leave_if_ended()
             self._polled_at = time.monotonic()
 

@@ -75,7 +75,8 @@ class Peers:
                 if peers._await_ready(deadline, check):
                     return peers
                 peers.close()
-            time.sleep(0.05)
+            waited = limit - (deadline - time.monotonic())
+            time.sleep(min(max(waited / 20, 0.05), 1.0))
         raise JoinError(f"Node {node} could not join node 0 at {master} within {format_duration(limit)}.")
 
     @property
@@ -92,7 +93,10 @@ class Peers:
         return self._hub.address() if self._hub else str(self._wire.socket.getsockname()[0])
 
     def broadcast(self, kind: str, **fields: Any) -> None:
-        """Send a message to every node, this one included, or only to the node in a field `to`."""
+        """Send a message to every node, this one included, or only to the node in a field `to`.
+
+        With a field `can_wait`, it may reach the nodes other than node 0 a second later.
+        """
         self.send_deferred_stop()
         with suppress(OSError):  # the reader sees a broken wire too, and reports it
             self._wire.send({**fields, "kind": kind, "node": self.node})
@@ -213,7 +217,7 @@ class Peers:
         elif kind == "stop" and self.cause is None:
             self.cause = records.from_dict(Cause, message["cause"])
             self._aware.add(message["node"])
-            self.broadcast("aware")
+            self.broadcast("aware", can_wait=True)
         elif kind == "aware":
             self._aware.add(message["node"])
         elif kind in self._listeners:

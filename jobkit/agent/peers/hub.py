@@ -1,4 +1,8 @@
-"""The wire between agents. Node 0 relays each message to all, so all see the same events in the same order."""
+"""The wire between agents. Node 0 relays each message to all, so all see the same events in the same order.
+
+What every node tells every other would cost node 0 a write for each pair. So a message with `can_wait`, and a part of
+a gathering that is not whole yet, go to the other nodes with the next message that cannot wait, such as the ping.
+"""
 
 from __future__ import annotations
 
@@ -45,12 +49,12 @@ class Wire:
 
     def send(self, message: Message) -> None:
         """Send one message. Any thread may call this."""
-        self.send_line(_line(message))
+        self.send_lines(_line(message))
 
-    def send_line(self, line: bytes) -> None:
-        """Send a message that is encoded already."""
+    def send_lines(self, lines: bytes) -> None:
+        """Send messages that are encoded already."""
         with self._sending:
-            self.socket.sendall(line)
+            self.socket.sendall(lines)
 
     def receive(self) -> list[Message]:
         """The messages that one read completes. Raises OSError when the other side is gone or talks nonsense."""
@@ -83,6 +87,8 @@ class Hub:
         self._listener = _listen(address, token) if nodes > 1 else None
         self._members: dict[int, Wire] = {}
         self._strangers: list[Wire] = []
+        self._held: dict[int, list[bytes]] = {node: [] for node in range(nodes)}
+        self._gathering: dict[str, set[int]] = {}  # by tag, the nodes that have given their part
         self._ready = False
         self._closing = False
         if self._listener:
@@ -164,15 +170,27 @@ class Hub:
         wire.send({"kind": "welcome"})
 
     def _relay(self, message: Message) -> None:
-        broken, line = [], _line(message)
-        receivers = [wire for node, wire in self._members.items() if message.get("to", node) == node]
-        for wire in receivers:
-            try:
-                wire.send_line(line)
-            except OSError:
-                broken.append(wire)
+        broken, line, can_wait = [], _line(message), self._can_wait(message)
+        for node in self._members.keys() & {message["to"]} if "to" in message else self._members:
+            held = self._held[node]
+            held.append(line)
+            if node == 0 or not can_wait:
+                try:
+                    self._members[node].send_lines(b"".join(held))
+                except OSError:
+                    broken.append(self._members[node])
+                held.clear()
         for wire in broken:
             self._drop(wire)
+
+    def _can_wait(self, message: Message) -> bool:
+        if message.get("kind") != "gather":
+            return bool(message.get("can_wait"))
+        arrived = self._gathering.setdefault(message["tag"], set())
+        arrived.add(message["node"])
+        if arrived.issuperset(self._members):
+            del self._gathering[message["tag"]]
+        return message["tag"] in self._gathering
 
     def _drop(self, wire: Wire) -> None:
         if wire.fileno() < 0:

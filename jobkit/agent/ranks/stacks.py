@@ -111,12 +111,12 @@ class Stacks:
         ]
 
     def _hear_question(self, message: Message) -> None:
-        threading.Thread(target=self._answer, args=(message["token"],), daemon=True).start()
+        threading.Thread(target=self._answer, args=(message["node"], message["token"]), daemon=True).start()
 
     def _hear_answer(self, message: Message) -> None:
         self._answers.get(message["token"], {})[message["node"]] = message
 
-    def _answer(self, token: str) -> None:
+    def _answer(self, asker: int, token: str) -> None:
         taken, node = self.take(), self._context.node
         shown: list[Script] = []
         for script in self.trainers():
@@ -128,7 +128,11 @@ class Stacks:
         stacks = [RankStack(node, script.rank, taken.get(script, [])) for script in dict.fromkeys(shown)]
         stacks += [RankStack(node, script.rank, self._frames(script)) for script in self.casualties]
         self._context.peers.broadcast(
-            "here", token=token, stacks=list(map(dataclasses.asdict, stacks)), leftovers=self._leftovers()
+            "here",
+            to=asker,
+            token=token,
+            stacks=list(map(dataclasses.asdict, stacks)),
+            leftovers=self._leftovers(),
         )
 
     def _frames(self, script: Script) -> list[Frame]:

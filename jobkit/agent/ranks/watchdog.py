@@ -127,10 +127,10 @@ class Watchdog:
         news = [message for message in news if message["node"] != context.node]
         if progress or motion.counters_moved or (worried and motion.stacks_moved()):
             own = {"progress": progress, "stepping": metrics != self._first_metrics}
-            context.peers.broadcast("alive", **own)
+            context.peers.broadcast("alive", can_wait=True, **own)
             news.append(own)
         elif motion.computes:
-            context.peers.broadcast("computing")
+            context.peers.tell_node_0("computing")
         if progress:
             self._own_progress_at = now
         if news:

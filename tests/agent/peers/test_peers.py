@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jobkit.agent.peers.group import Peers
-from jobkit.agent.peers.hub import Hub, hub_ports
+from jobkit.agent.peers.hub import Hub, Wire, hub_ports
 from jobkit.model.resolved_job import ResolvedJob, Resources, Timeouts
 from jobkit.model.run import Cause, Run, Submission
 from jobkit.model.states import FailureKind
@@ -43,6 +43,24 @@ def test_nodes_that_fail_together_agree_on_one_first_cause(join):
     assert everywhere(lambda peers: peers.gather("end", peers.node * 10), nodes) == [{0: 0, 1: 10, 2: 20}] * 3
     assert nodes[0].cause is not None
     assert nodes[0].root_cause() == nodes[1].root_cause() == nodes[2].root_cause() == nodes[0].cause
+
+
+def test_node_0_hands_on_a_gathering_in_one_write_to_each_node(join, monkeypatch):
+    monkeypatch.setattr("jobkit.agent.peers.hub.PING_SECONDS", 600)  # a ping would take the parts along
+    nodes, writes, send = join(new_run(3)), [], Wire.send_lines
+    monkeypatch.setattr(Wire, "send_lines", lambda wire, lines: (writes.append(lines), send(wire, lines)))
+    everywhere(lambda peers: peers.gather("all", None), nodes)
+    assert [lines.count(b'"gather"') for lines in writes].count(3) == 2
+
+
+def test_news_that_can_wait_arrives_unasked_and_keeps_its_place(join):
+    nodes, heard = join(new_run(3)), []
+    nodes[2].listen("news", lambda message: heard.append(message["number"]))
+    nodes[1].broadcast("news", can_wait=True, number=1)
+    nodes[1].broadcast("news", to=2, number=2)
+    nodes[1].broadcast("news", can_wait=True, number=3)
+    wait_until(lambda: len(heard) == 3)
+    assert heard == [1, 2, 3]
 
 
 def test_a_lost_node_ends_the_wait_for_it(join):
