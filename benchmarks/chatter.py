@@ -6,8 +6,9 @@ of the bucket counts the requests, and the bytes of their bodies and answers.
 
 import argparse
 import itertools
+import json
 import os
-import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from jobkit.storage.pool import map_in_threads
 from tests.support.cli import JOBKIT, jobkit
 from tests.support.fault_proxy import FaultProxy
 from tests.support.minio import Minio
@@ -27,7 +29,6 @@ SETTLING_SECONDS = 20  # a young attempt is watched more closely
 DEVICES = 2
 POLLS = 10
 POINTS = 1_000_000
-INPUT_BYTES = 32 << 20
 
 PRINTING = """
 import os, time
@@ -37,25 +38,16 @@ while True:
     print(time.time())
     time.sleep(1)
 """
-RESTING = """
-import os, time
-os.symlink(f"/proc/{os.getppid()}", os.environ["FLAGS"] + "/node-" + os.environ["NODE_RANK"])
-while True:
-    print(time.time())
-    time.sleep(20)
-"""
 SAVING = """
 import os, time
 from pathlib import Path
 from jobkit import job
-for step in range(1, 2001):
-    file = job.output_dir() / f"step-{step}.ckpt"
+for step in range(2001 - {saves}, 2001):
+    file = job.output_dir() / f"step-{{step}}.ckpt"
     file.write_text(str(step))
     job.commit(file, step=step, wait=600 if step % 20 == 0 else None)
-    if step in (20, 2000):
-        Path(os.environ["FLAGS"], f"saved-{step}").touch()
-        while not Path(os.environ["FLAGS"], f"measured-{step}").exists():
-            time.sleep(0.2)
+Path(os.environ["FLAGS"], "saved").touch()
+time.sleep(3600)
 """
 FOLLOWING = """
 import sys, jobkit
@@ -72,14 +64,13 @@ PATTERN = r"metrics: {patterns: ['step (?P<step>\d+) loss=(?P<loss>\S+) lr=(?P<l
 
 
 def main():
-    rows = {"requests": requests, "poll": poll, "points": points, "nodes": nodes}
+    rows = {"requests": requests, "poll": poll, "points": points}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(rows)}; by default all")
     parser.add_argument("--baseline", default=RELEASE_0_1_0, help="a revision, or '' for no baseline")
     parser.add_argument(
         "--seconds", type=float, default=180, help="how long to count; each log is stored once in 180 s"
     )
-    parser.add_argument("--sizes", type=int, nargs="+", default=[8, 16, 32, 64], help="for the row `nodes`")
     arguments = parser.parse_args()
     if not rows.keys() >= set(arguments.rows):
         parser.error(f"The rows are {', '.join(rows)}.")
@@ -98,43 +89,6 @@ def main():
 def requests(bench, options):
     """The target is at most 200 requests a minute, and a line within 5 s."""
     yield printing_run(bench, 8, options.seconds)
-
-
-def nodes(bench, options):
-    """Light nodes, to show what grows with their number: one rank each, which prints three lines a minute."""
-    bucket, dice = bench.minio.new_bucket(), random.Random(0)
-    for number, size in enumerate([INPUT_BYTES // 2] + [INPUT_BYTES // 256] * 128):
-        bench.minio.client.put_object(Bucket=bucket, Key=f"data/{number}", Body=dice.randbytes(size))
-    for size in options.sizes if bench.source == REPOSITORY else options.sizes[:1]:
-        yield resting_run(
-            Bench(bench.minio, bench.source), size, f"s3://{bucket}/data", min(options.seconds, 60)
-        )
-
-
-def resting_run(bench, size, data, seconds):
-    settings = f"inputs: {{data: '{data}'}}"
-    with Meter(bench.minio) as meter, ExitStack() as stack:
-        _, folder = stack.enter_context(
-            bench.running(RESTING, "--nodes", size, meter=meter, settings=settings)
-        )
-        wait_until(lambda: len(list(folder.glob("node-*"))) == size, "the ranks to start", timeout=900)
-        staged = meter.input_bytes
-        to_start, moved = meter.take()
-        agents = [folder / f"node-{node}" for node in range(size)]
-        time.sleep(SETTLING_SECONDS)
-        meter.take()
-        before = [cpu_seconds(agent) for agent in agents]
-        time.sleep(seconds)
-        first, *others = (
-            (cpu_seconds(agent) - cpu) / seconds for agent, cpu in zip(agents, before, strict=True)
-        )
-        asked, memory = meter.take()[0], peak_megabytes(agents[0])
-    return (
-        f"{size} nodes: the start takes {to_start:,} requests, {staged / INPUT_BYTES:.2f}x the input's bytes "
-        f"and {(moved - staged) / 1e6:.1f} MB besides; then {asked * 60 / seconds:,.0f} requests a minute; "
-        f"node 0 takes {first:.1%} of a core and at most "
-        f"{memory:.0f} MB, and each other node {sum(others) / len(others):.1%}"
-    )
 
 
 def printing_run(bench, size, seconds):
@@ -161,25 +115,36 @@ def printing_run(bench, size, seconds):
 
 
 def poll(bench, _):
-    """The target is the same cost with 2,000 checkpoints as with 20."""
-    with Meter(bench.minio) as meter, bench.running(SAVING) as (run, folder):
-        for saves in (20, 2000):
-            wait_until((folder / f"saved-{saves}").exists, f"{saves} checkpoints", timeout=900)
-            time.sleep(5)  # for the heartbeat to tell of the last
-            costs = []
-            meter.take()
-            with bench.process([sys.executable, "-c", FOLLOWING, run], meter) as follower:
-                for number in range(POLLS + 1):
-                    if number:
-                        print(file=follower.stdin, flush=True)
-                    assert int(follower.stdout.readline()) == saves
-                    costs.append(meter.take())
-            asked, moved = (sum(column) / POLLS for column in zip(*costs[1:], strict=True))
-            yield (
-                f"{saves:,} checkpoints: {asked:.1f} requests and {moved / 1000:.1f} KB a poll, "
-                f"after {costs[0][0]} and {costs[0][1] / 1000:.1f} KB for the first"
-            )
-            (folder / f"measured-{saves}").touch()
+    """The target is the same cost with 2,000 checkpoints as with 20.
+
+    The two runs are of one age, since a summary holds the curves of the node's use, which grow up to a limit.
+    """
+    with ExitStack() as stack:
+        runs = {saves: stack.enter_context(bench.running(SAVING.format(saves=saves))) for saves in (20, 2000)}
+        for saves, (_, folder) in runs.items():
+            wait_until((folder / "saved").exists, f"{saves} checkpoints", timeout=900)
+        time.sleep(5)  # for the heartbeat to tell of the last
+        lines = map_in_threads(lambda saves: polls(bench, saves, runs[saves][0]), list(runs), len(runs))
+    yield from lines
+
+
+def polls(bench, saves, run):
+    costs = []
+    with (
+        Meter(bench.minio) as meter,
+        bench.process([sys.executable, "-c", FOLLOWING, run], meter) as follower,
+    ):
+        for number in range(POLLS + 1):
+            if number:
+                print(file=follower.stdin, flush=True)
+            assert int(follower.stdout.readline()) == 2000
+            costs.append(meter.take())
+    asked, moved = (statistics.median(column) for column in zip(*costs[1:], strict=True))
+    line = f"{saves:,} checkpoints: {asked:g} requests and {moved:,.0f} bytes a poll"
+    if meter.summary:
+        curves = json.loads(meter.summary)["nodes"][0]["usage"]["history"]
+        line += f", of which the curves of use are {sum(map(len, curves.values()))}"
+    return f"{line}; {costs[0][0]} and {costs[0][1]:,} for the first"
 
 
 def points(bench, _):
@@ -206,11 +171,12 @@ class Bench:
     def __init__(self, minio, source):
         self.minio, self.source = minio, source
         self._folder = Path(tempfile.mkdtemp(dir=minio.folder))
+        self.cache, self.bucket = self._folder / "cache", minio.new_bucket()
         self._variables = {
             "PYTHONPATH": str(source),
             "JOBKIT_HOME": str(self._folder / "home"),
-            "JOBKIT_CACHE": str(self._folder / "cache"),
-            "JOBKIT_BUCKET": f"s3://{minio.new_bucket()}",
+            "JOBKIT_CACHE": str(self.cache),
+            "JOBKIT_BUCKET": f"s3://{self.bucket}",
             "AWS_EC2_METADATA_DISABLED": "true",
         }
 
@@ -252,18 +218,13 @@ class Meter(FaultProxy):
     def __init__(self, minio):
         super().__init__(minio.endpoint)
         self._sizes = []
-        self._input_sizes = []
+        self.summary = b""  # the last that was read
         self.rewrite = self._count
-
-    @property
-    def input_bytes(self):
-        """All that has been read under data/."""
-        return sum(self._input_sizes)
 
     def _count(self, request, reply):
         self._sizes.append(len(request.body) + len(reply.body))
-        if request.key.startswith("data/"):
-            self._input_sizes.append(len(reply.body))
+        if request.method == "GET" and request.key.endswith("/summary.json"):
+            self.summary = reply.body
 
     def take(self):
         """The requests and their bytes since the last call."""
