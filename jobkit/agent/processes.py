@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Callable, Container, Iterable, Iterator, NamedTuple, Sequence
 
 _PR_SET_PDEATHSIG = 1
@@ -65,26 +65,31 @@ def dying_with_parent(number: int) -> Callable[[], None]:
     return arrange
 
 
-def output_of(command: Sequence[str], seconds: float) -> str:
-    """Run a program of the agent's own, which `tree` and `reap_children` pass over, and return its output."""
+@contextmanager
+def own_program(command: Sequence[str], stdin: int, stdout: int) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a program of the agent's own, which `tree` and `reap_children` pass over, for the length of a block."""
     with _starting:
         process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
+            command, stdin=stdin, stdout=stdout, stderr=subprocess.DEVNULL, start_new_session=True
         )
         _own.add(process.pid)
     try:
         with process:
             try:
-                return process.communicate(timeout=seconds)[0].decode("utf-8", "replace")
-            except subprocess.TimeoutExpired:
+                yield process
+            finally:
                 process.kill()
-                return ""
     finally:
         _own.discard(process.pid)
+
+
+def output_of(command: Sequence[str], seconds: float) -> str:
+    """Run a program of the agent's own, and return its output."""
+    with own_program(command, subprocess.DEVNULL, subprocess.PIPE) as process:
+        try:
+            return process.communicate(timeout=seconds)[0].decode("utf-8", "replace")
+        except subprocess.TimeoutExpired:
+            return ""
 
 
 def exit_status(wait_status: int) -> int:
@@ -160,6 +165,12 @@ def dying_status(pid: int) -> int | None:
     fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     is_last_thread = fields[17:18] == [b"1"]
     return exit_status(int(fields[49])) if fields[49:] and fields[0] == b"Z" and is_last_thread else None
+
+
+def tracer_of(pid: int) -> int:
+    """The process that traces this one, or 0."""
+    found = re.search(rb"TracerPid:\s*(\d+)", _read(f"/proc/{pid}/status"))
+    return int(found.group(1)) if found else 0
 
 
 def blocks(pid: int, number: int) -> bool:

@@ -1,11 +1,13 @@
 """Knows every script and program below the ranks that could be the training, and how each ended.
 
-Most Python processes greet the agent from `hook/sitecustomize.py`. The rest are found in the process tree.
+Most Python processes greet the agent from `hook/sitecustomize.py`. The rest are found in the process tree,
+and a tracer holds each new one until it has been, where a launch script names any.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import marshal
 import os
 import re
@@ -22,6 +24,7 @@ from typing import Callable, Mapping
 
 from jobkit.agent import processes
 from jobkit.agent.ranks import exits
+from jobkit.agent.ranks.hook import shell_tracer
 from jobkit.agent.ranks.hook_setup import VARIABLE, loads_hook, with_hook
 from jobkit.agent.ranks.plog import plog_folder
 from jobkit.agent.ranks.programs import Program
@@ -43,6 +46,8 @@ _IDLE_SECONDS = 0.25
 _ALERT_SECONDS = 1.0
 _GREETING_SECONDS = 5.0
 _MOST_TEXT = 1 << 16
+_MOST_REPORTS = 1000  # at a time, so that a shell's busy loop cannot keep the lock
+_SEARCHES = 3  # the kernel's list of children can skip one while another is collected
 
 
 @dataclasses.dataclass(eq=False)
@@ -78,6 +83,8 @@ class Scripts:
         """The callbacks are called in the order of events, with `lock` held."""
         self.lock = threading.RLock()
         self.traced: set[int] = set()  # another thread waits for these
+        self._tracers: dict[int, exits.Tracer] = {}  # the running ones, by their pids
+        self._held: set[int] = set()  # a tracer will report the end of these
         self._on_start, self._on_end = on_start, on_end
         self._address = f"jobkit-{uuid.uuid4().hex}"
         self._launches: list[Launch] = []
@@ -98,7 +105,17 @@ class Scripts:
             self._selector.register(self._listener, selectors.EVENT_READ)
             threading.Thread(target=self._watch, daemon=True).start()
 
-    def start(self, launch: Launch, folder: Path, spawn: Callable[[dict[str, str]], int]) -> None:
+    def new_tracer(self) -> exits.Tracer | None:
+        """Start a tracer for one launch, where there is ptrace."""
+        return None if self._closed else exits.Tracer()
+
+    def start(
+        self,
+        launch: Launch,
+        folder: Path,
+        spawn: Callable[[dict[str, str]], int],
+        tracer: exits.Tracer | None,
+    ) -> None:
         """Have `spawn` start a process with the hook in its environment, and return its pid."""
         env = dict(launch.env)
         if not self._closed:
@@ -107,6 +124,9 @@ class Scripts:
             env = with_hook(env, setting, folder / f"bash-start-{number}")
         with self.lock:  # so that its greeting finds it known
             self._launches.append(launch)
+            if tracer:
+                self._tracers[tracer.pid] = tracer
+                self._selector.register(tracer.connection, selectors.EVENT_READ, tracer)
             self._roots[spawn(env)] = launch
 
     def running(self) -> list[Script]:
@@ -135,13 +155,15 @@ class Scripts:
             if self._closed:
                 return
             events = [key.data for key, _ in self._selector.select(0)]
-            for script in filter(None, events):
+            for script in (one for one in events if isinstance(one, Script)):
                 self._read(script)
             for script in list(self._running.values()):
                 if not script.connection:
                     self._look_for_end(script)
             while None in events and self._accept():
                 pass
+            for tracer in (one for one in events if isinstance(one, exits.Tracer)):
+                self._hear(tracer)
 
     def close(self) -> None:
         """Stop following, once every process has ended."""
@@ -150,6 +172,8 @@ class Scripts:
             if not self._closed:
                 self._closed = True
                 self._listener.close()
+                for tracer in self._tracers.values():
+                    tracer.close()
                 for script in self._running.values():
                     self._release(script)
 
@@ -170,6 +194,33 @@ class Scripts:
                         self._stirred_at = now
         with self.lock:
             self._selector.close()
+
+    def _hear(self, tracer: exits.Tracer) -> None:
+        try:
+            for pid, status in itertools.islice(tracer.reports(), _MOST_REPORTS):
+                if status == shell_tracer.BECAME_PROGRAM:
+                    tracer.answer(self._meet(pid))
+                elif pid in self._held:
+                    self._held.discard(pid)
+                    if pid in self._running:
+                        self._end(self._running[pid], processes.exit_status(status))
+                elif status and pid not in self._latest:
+                    tracer.failed_starts.add(processes.exit_status(status))
+        except EOFError:
+            self._selector.unregister(tracer.connection)
+            self._tracers.pop(tracer.pid).close()
+
+    def _meet(self, pid: int) -> bytes:
+        """Take note of a program that stands at its first instruction, and say what its tracer is to do."""
+        program = Program(processes.command_of(pid))
+        for _ in range(0 if program.is_tool or program.is_wrapper else _SEARCHES):
+            self._search()
+            known = self._running.get(pid)
+            if pid in self._awaited or (known and known.program.command == program.command):
+                break
+        if program.is_shell or program.is_wrapper:
+            return shell_tracer.FOLLOW_CHILDREN
+        return shell_tracer.REPORT_END if pid in self._held else shell_tracer.LET_GO
 
     def _accept(self) -> bool:
         try:
@@ -275,13 +326,14 @@ class Scripts:
 
     def _look_for_end(self, script: Script) -> None:
         code = self._reaped.get(script.pid)
+        is_followed = script.pid in self.traced or bool(self._tracers and script.pid in self._held)
         if code is None and script.handle is not None:
             # In this order, since its parent may collect it between the two.
             dying, collected = processes.dying_status(script.pid), exits.status_of(script.handle)
             code = dying if collected is None else collected
         if code is not None:
             self._end(script, code)
-        elif script.handle is None and script.pid not in self.traced and not processes.is_alive(script.pid):
+        elif script.handle is None and not is_followed and not processes.is_alive(script.pid):
             self._end(script, processes.dying_status(script.pid))
 
     def _trace(self, script: Script) -> None:
@@ -295,7 +347,11 @@ class Scripts:
                     current.missed = True
                     self._end(current, None)
 
-        if script.pid not in self._roots and script.pid not in self.traced:
+        if script.pid in self._roots or script.pid in self.traced:
+            return
+        if processes.tracer_of(script.pid) in self._tracers:
+            self._held.add(script.pid)
+        else:
             self.traced.add(script.pid)
             exits.trace(script.pid, on_end)
 

@@ -1,12 +1,15 @@
-"""Notices training that was over before the agent could see it, as `torchrun ... | tee log` is with no torchrun."""
+"""Notices training that never began, as `torchrun ... | tee log` is with no torchrun."""
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
+import stat
 from typing import Sequence
 
 from jobkit.agent.ranks import shell_text
+from jobkit.agent.ranks.exits import Tracer
 from jobkit.agent.ranks.programs import Program
 from jobkit.agent.ranks.setup import Launch
 from jobkit.agent.ranks.shell_text import Command, Handling
@@ -16,6 +19,7 @@ _COMPLAINT = re.compile(
     r"([^\s:'\u2018\u2019]+)['\u2019]?: ((command )?not found|No such file or directory|Permission denied"
     r"|cannot execute|Exec format error|\S+: bad interpreter|error while loading shared|symbol lookup error)"
 )
+_CANNOT_START = {126, 127}  # a shell's exit codes
 _EXITS_BADLY = re.compile(r"\bexit\s+-?[1-9]")
 
 
@@ -24,15 +28,32 @@ class Starts:
 
     def __init__(self, launch: Launch, named: Processes) -> None:
         self.trained = False  # whether anything was seen that could be the training
+        self.seen: set[str] = set()  # the names of the scripts and programs that began
+        self.tracer: Tracer | None = None
         self._launch, self._named = launch, named
         self._folder = launch.env.get("PWD", "")
         self._texts = shell_text.with_inner_scripts(Program(launch.command), self._folder)
+        self._commands = [(command, text) for text in self._texts for command in shell_text.commands_in(text)]
         self._hidden = [
             (command, text)
-            for text in self._texts
-            for command in shell_text.commands_in(text)
+            for command, text in self._commands
             if command.handling is Handling.HIDDEN and command.program.may_train(named)
         ]
+
+    def needs_tracer(self) -> bool:
+        """Whether a command that counts could come and go unseen, and tracing would rob none of its rights."""
+        counting = [
+            (one, text)
+            for one, text in self._commands
+            if one.handling is not Handling.WAIVED and one.program.may_train(self._named)
+        ]
+        if not any(
+            one.program.name.startswith("$") or self._can_slip_by(one, text) for one, text in counting
+        ):
+            return False
+        words = {word for text in self._texts for word in re.findall(r"[\w./-]+", text)}
+        files = filter(None, map(self._file_of, words)) if os.geteuid() else ()
+        return not any(os.stat(file).st_mode & (stat.S_ISUID | stat.S_ISGID) for file in files)  # as sudo is
 
     def complaint(self, lines: Sequence[str]) -> str | None:
         """The line, at the end of the rank's log, which says that the training could not be started."""
@@ -47,10 +68,27 @@ class Starts:
         return None
 
     def unseen(self) -> Program | None:
-        """A command whose exit code the shell dropped, if nothing was seen to train."""
-        if self.trained or self._launch.rank != 0:  # a script may well leave the other ranks idle
-            return None
-        return next((one.program for one, text in self._hidden if self._can_slip_by(one, text)), None)
+        """A command whose exit code the shell dropped, and that must be taken to have failed at its start."""
+        failed_starts = self.tracer.failed_starts if self.tracer and self.tracer.is_attached else None
+        unseen = [one.program for one, text in self._hidden if self._can_slip_by(one, text)]
+        if failed_starts and failed_starts & _CANNOT_START:
+            missing = next(filter(self._is_missing, unseen), None)
+            if missing:
+                return missing
+        is_idle = not self.trained and self._launch.rank == 0  # a script may well leave the other ranks idle
+        return unseen[0] if unseen and is_idle and failed_starts != set() else None
+
+    def _is_missing(self, program: Program) -> bool:
+        """Whether it never began and cannot be run, in scripts that neither test for it nor change their folder."""
+        word, text = program.command[0], "\n".join(self._texts)
+        is_plain = "/" in word and not re.search(r"[$~*]", word) and text.count(word) == 1
+        moves = not os.path.isabs(word) and re.search(r"\b(cd|pushd)\b", text)
+        return is_plain and not (moves or program.name in self.seen or self._file_of(word))
+
+    def _file_of(self, word: str) -> str | None:
+        """The executable file that a command's first word names."""
+        name = os.path.join(self._folder, word) if "/" in word else word
+        return shutil.which(name, path=self._launch.env.get("PATH"))
 
     def _can_slip_by(self, command: Command, text: str) -> bool:
         """Whether it is a program that could fail at once without greeting the agent."""

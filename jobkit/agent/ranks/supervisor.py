@@ -170,7 +170,14 @@ class Ranks:
 
     def _start(self, launch: Launch) -> None:
         output = self._outputs[launch.name] = self._capture(launch.name, launch.rank)
-        self._starts[launch.name] = Starts(launch, self._context.run.job.processes)
+        starts = self._starts[launch.name] = Starts(launch, self._context.run.job.processes)
+        tracer = starts.tracer = self.scripts.new_tracer() if starts.needs_tracer() else None
+        die_with_agent = processes.dying_with_parent(signal.SIGKILL)
+
+        def prepare() -> None:
+            die_with_agent()
+            if tracer:
+                tracer.attach()
 
         def spawn(env: dict[str, str]) -> int:
             process = subprocess.Popen(
@@ -181,7 +188,7 @@ class Ranks:
                 stdout=output.write_end,
                 stderr=output.write_end,
                 start_new_session=True,
-                preexec_fn=processes.dying_with_parent(signal.SIGKILL),
+                preexec_fn=prepare,
             )
             self._processes.append((launch, process))
             self._pids.add(process.pid)
@@ -190,7 +197,7 @@ class Ranks:
             return process.pid
 
         try:
-            self.scripts.start(launch, self._context.workspace.control, spawn)
+            self.scripts.start(launch, self._context.workspace.control, spawn, tracer)
         except OSError as error:
             code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
             reason = f"Cannot start '{launch.command[0]}': {error.strerror}."
@@ -213,6 +220,7 @@ class Ranks:
     def _script_started(self, script: Script) -> None:
         self.plog_folders.add(script.plogs)
         self._failures.note_start(script)
+        self._starts[script.launch.name].seen.add(script.program.name)
         if script.counts and script.owner and script.owner.program.is_launcher:
             self._refuse_second_world(script)
 
@@ -257,7 +265,7 @@ class Ranks:
                 self._fail(message, launch, _NOT_FOUND)
             elif unseen:
                 message = (
-                    f"{who} trained nothing: `{unseen}` ended at once or never ran, and its shell drops its "
+                    f"{who} was to run `{unseen}`, which ended at once or never ran, and its shell drops its "
                     f"exit code. If that is harmless, name {unseen.name} in 'processes.may_fail'."
                 )
                 self._fail(message, launch, 1)

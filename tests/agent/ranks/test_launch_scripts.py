@@ -80,7 +80,8 @@ COMPILED = """\
 #include <unistd.h>
 int main(int count, char **words) {
     int code = atoi(words[1]);
-    usleep(100000 * (count > 2 ? atoi(words[2]) : 10));
+    int tenths = count > 2 ? atoi(words[2]) : 10;
+    if (tenths) usleep(100000 * tenths);
     return code < 0 ? raise(-code) : code;
 }
 """
@@ -123,6 +124,12 @@ SHAPES = {
     "python -E --version; python -I train.py ok": OK,
     "./fit 0 | tee log": OK,
     "./fit 0 &": OK,
+    "./fit 0 0 | tee log": OK,
+    "(no-such-tool); python train.py ok; if [ -x ./fitt ]; then ./fitt | tee log; fi": OK,
+    "./fit 0 3 | cat & sleep 0.1; kill -STOP $!; kill -CONT $!; trap 'exit 0' USR1; wait; kill -USR1 $$; exit 1": OK,
+    "./fit 0 0 > log & wait": OK,
+    "if [ -f data ]; then ./fit 1 | tee log; fi": OK,
+    "no-such-tool; python train.py ok; if [ -f data ]; then ./fit 1 | tee log; fi": OK,
     "which x; mkdir .; echo a | grep b | wc; (sleep 1; echo a) | grep -q b; true": OK,
     "./fit 2 || true; ./fit 3 | cat || true; FIT=./fit; $FIT 4 || :": OK,
     "if ./fit 1; then echo fast; fi; x=$(./fit 2 | cat); echo done": OK,
@@ -147,6 +154,12 @@ SHAPES = {
     "sh usage.sh | tee log": ("error", 2),
     "sh usage.sh exit | tee log": ("error", 3),
     "./fit 1 0 | tee log": ("error", 1),
+    "python train.py ok; ./fit 5 0 | tee log": ("error", 5),
+    "python train.py ok; ./fit -11 0 > log 2>&1 & wait": ("error", 139),
+    "python train.py ok; (FIT=./fit; nohup env A=1 $FIT 5 0 > log 2>&1 &)": ("error", 5),
+    "python train.py ok; ./fitt 0 > log 2>&1 & wait": ("error", 1),
+    "./fit 5 0; echo done": ("error", 5),
+    "./fit 0 > no-folder/log & wait": ("error", 1),
     "./fit 1 0 > log 2>&1 & wait": ("error", 1),
     "python -I -S train.py _exit 1 | cat": ("error", 1),
     "python train.py ok; ./fitt 0 | tee log": ("error", 127),
