@@ -6,18 +6,19 @@ import dataclasses
 import functools
 import itertools
 import os
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import Callable
 
 from jobkit.agent.context import AttemptContext
-from jobkit.agent.listings import agree_on_listing, match_to_listing
+from jobkit.agent.listings import agree_on_listing, explaining_changes, match_to_listing
 from jobkit.agent.packages import install_packages, return_wheels_to_code
 from jobkit.agent.sharing import can_share, read_checkpoint_together, read_together
-from jobkit.errors import ChangedError, JobkitError, NotFoundError, StagingError
+from jobkit.errors import JobkitError, StagingError
 from jobkit.model import records
 from jobkit.model.manifest import Manifest
 from jobkit.model.resolved_job import Input
+from jobkit.runstore.agreement import agreed_checkpoint
 from jobkit.runstore.checkpoints import CheckpointStore
 from jobkit.runstore.history import read_record
 from jobkit.runstore.winner import source_of
@@ -140,7 +141,7 @@ def _stage_listed(
     storage: Storage,
 ) -> str:
     item = context.run.job.inputs[name]
-    with _explaining_changes(context, name):
+    with explaining_changes(context, name):
         if provided is None:
             path = _stage_data(context, name, item, listed, in_use, storage)
         else:
@@ -155,18 +156,6 @@ def _stage_listed(
             if os.path.isfile(file):
                 refuse_pointer_file(file, base_of(item.source, listed.name) + key)
     return path
-
-
-@contextmanager
-def _explaining_changes(context: AttemptContext, name: str) -> Iterator[None]:
-    try:
-        yield
-    except (ChangedError, NotFoundError) as error:
-        what = str(error).partition(" while it was being copied")[0].rstrip(".")
-        raise StagingError(
-            f"Input '{name}' is no longer what the run began with, and this node has no copy of that: {what}. "
-            f"To go on with today's data, run: jobkit resume {context.run.id} --refresh-inputs"
-        ) from error
 
 
 def _fetch_archive(context: AttemptContext, name: str, url: str) -> Path:
@@ -244,7 +233,11 @@ def _stage_checkpoint(context: AttemptContext, name: str, source: str) -> str:
     def choose_once() -> Manifest:
         chosen = read_record(context.storage, Manifest, context.run.listing(name))
         if chosen is None:
-            chosen = store.choose(selector)[0]
+            shared = context.run.sweep_listing(source, "checkpoint")
+            if shared and context.platform.shares_bucket():
+                chosen = agreed_checkpoint(context.storage, shared, store, selector)
+            else:  # a pod that cannot read the bucket was given only the one that its sweep agreed on
+                chosen = store.choose(selector)[0]
             context.require_current()
             context.storage.write_bytes(context.run.listing(name), records.dump(chosen))
         return chosen
@@ -258,7 +251,7 @@ def _stage_checkpoint(context: AttemptContext, name: str, source: str) -> str:
             manifest, folder, context.byte_counter(name, manifest.bytes)
         )
 
-    with _explaining_changes(context, name):
+    with explaining_changes(context, name):
         path = read_checkpoint_together(context, f"input {name}", store, manifest, fetch)
     summary = {"files": len(manifest.files), "bytes": manifest.bytes, "copied_files": len(manifest.files)}
     context.status.inputs = {

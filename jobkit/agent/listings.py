@@ -1,17 +1,20 @@
-"""Lists each input of a run once, and gives that listing to every node in every attempt."""
+"""Lists each input of a run or a sweep once, and gives that listing to every node in every attempt."""
 
 from __future__ import annotations
 
 import base64
 import itertools
 import os
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator
 
 from jobkit.agent.context import AttemptContext
-from jobkit.errors import ChangedError
+from jobkit.agent.modelarts.download_checks import FOR_PODS, version_like
+from jobkit.errors import ChangedError, NotFoundError, StagingError
 from jobkit.model.resolved_job import Input
-from jobkit.staging.contents import Contents, LiveContents, SavedContents, base_of, save
+from jobkit.runstore.agreement import fetch_agreed
+from jobkit.staging.contents import Contents, LiveContents, SavedContents, base_of, save, single_file
 from jobkit.staging.listing import require_source
 from jobkit.storage import disk
 from jobkit.storage.location import parse
@@ -40,8 +43,28 @@ def agree_on_listing(context: AttemptContext, name: str, provided: Input | None)
 
 def match_to_listing(context: AttemptContext, name: str, folder: str, listed: Contents) -> None:
     """Make the platform's own download of an input equal to the listing, or raise for what cannot be."""
-    if folder in _checked:
-        return
+    if folder not in _checked:
+        _match(context, name, folder, listed)
+        _checked.add(folder)
+
+
+@contextmanager
+def explaining_changes(context: AttemptContext, name: str) -> Iterator[None]:
+    """Tell the user what to do about an input that differs from its listing."""
+    try:
+        yield
+    except (ChangedError, NotFoundError) as error:
+        what = str(error).partition(" while it was being copied")[0].rstrip(".")
+        whose, advice = "run", f"jobkit resume {context.run.id} --refresh-inputs"
+        if context.run.shares_inputs_with:
+            whose, advice = "sweep", f"{advice}. To compare all trials on it, start the sweep anew."
+        raise StagingError(
+            f"Input '{name}' is no longer what the {whose} began with, and this node has no copy of that: {what}. "
+            f"To go on with today's data, run: {advice}"
+        ) from error
+
+
+def _match(context: AttemptContext, name: str, folder: str, listed: Contents) -> None:
     found = LiveContents(context.storage, folder)
     root = parse(base_of(folder, found.name)).key
     source = base_of(context.run.job.inputs[name].source, listed.name)
@@ -53,7 +76,7 @@ def match_to_listing(context: AttemptContext, name: str, folder: str, listed: Co
         if not key.endswith("/"):
             if not os.path.isfile(root + key):
                 raise ChangedError(f"{source}{key} is gone.")
-            if _by_content(root, key, meter)[1:3] != (size, version):
+            if _by_content(root, key, meter, version)[1:3] != (size, version):
                 raise ChangedError(f"{source}{key} has changed.")
     for key in [info.key for info in found.objects() if info.key not in keys and not info.key.endswith("/")]:
         os.unlink(root + key)
@@ -61,7 +84,6 @@ def match_to_listing(context: AttemptContext, name: str, folder: str, listed: Co
         while parent and parent + "/" not in keys and not os.listdir(root + parent):
             os.rmdir(root + parent)
             parent = os.path.dirname(parent)
-    _checked.add(folder)
 
 
 def _fetch_or_make(context: AttemptContext, name: str, provided: Input | None, path: Path) -> None:
@@ -70,6 +92,35 @@ def _fetch_or_make(context: AttemptContext, name: str, provided: Input | None, p
     if stored:
         storage.download_file(url, path, listed=stored)
         return
+    if provided:
+        kind = "downloaded"
+    else:  # moxing has versions of its own, and the parts of an archive are listed only for extracting
+        kind = "moxing" if storage.settings.chosen_driver() == "moxing" else "stored"
+        kind += "-parts" if item.extract and single_file(storage, item.source) else ""
+    shared = context.run.sweep_listing(item.source, kind) if context.platform.shares_bucket() else None
+    is_own = True
+    if shared:
+        is_own = fetch_agreed(storage, shared, path, lambda: _make(context, name, provided, path))
+    else:
+        _make(context, name, provided, path)
+    storage.upload_file(path, url, before_publish=context.require_current)
+    if provided and is_own:
+        _checked.add(provided.source)
+
+
+def _match_to_sweep(context: AttemptContext, name: str, folder: str) -> None:
+    """Match a download to the listing that the client made for all of a sweep's pods, if it brought one."""
+    url = context.run.sweep_listing(context.run.job.inputs[name].source, FOR_PODS)
+    path = context.platform.boot_folder / url.rpartition("/")[2] if url else None
+    if url and path and path.exists():
+        with explaining_changes(context, name):
+            _match(context, name, folder, SavedContents(path, url))
+
+
+def _make(context: AttemptContext, name: str, provided: Input | None, path: Path) -> None:
+    storage, url, item = context.storage, context.run.listing(name), context.run.job.inputs[name]
+    if provided:
+        _match_to_sweep(context, name, provided.source)
     meter = Meter(name, context.show)
     meter.begin("listing")
     contents = (
@@ -80,9 +131,6 @@ def _fetch_or_make(context: AttemptContext, name: str, provided: Input | None, p
     save(contents, path, lambda number: meter.add(files=number))
     if not any(info.size or not info.key.endswith("/") for info in SavedContents(path, url).objects()):
         require_source(storage, (provided or item).source)  # an empty listing is not worth keeping
-    storage.upload_file(path, url, before_publish=context.require_current)
-    if provided:
-        _checked.add(provided.source)
 
 
 def _hand_round(context: AttemptContext, name: str, path: Path) -> None:
@@ -112,9 +160,12 @@ class _Downloaded(LiveContents):
         return iter(())  # the download holds it, and its checksum is listed
 
 
-def _by_content(root: str, key: str, meter: Meter) -> ObjectInfo:
+def _by_content(root: str, key: str, meter: Meter, like: str = "crc32:") -> ObjectInfo:
     with open(root + key, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
-        crc = disk.crc32_of(file.fileno(), 0, size)
+        if like.startswith("crc32:"):
+            version = f"crc32:{disk.crc32_of(file.fileno(), 0, size)}"
+        else:
+            version = version_like(like, file.fileno(), size)
     meter.add(size)
-    return ObjectInfo(key, size, f"crc32:{crc}", 0)
+    return ObjectInfo(key, size, version, 0)

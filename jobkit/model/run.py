@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional
 
@@ -98,6 +99,19 @@ class Run:
         since = max((one.number for one in self.submissions if one.refresh_inputs), default=1)
         suffix = "json" if self.job.inputs[name].is_from_run else "jsonl.gz"
         return f"{self.url}/listings/{since}/{name}.{suffix}"
+
+    @property
+    def shares_inputs_with(self) -> str | None:
+        """The sweep whose data this trial reads, unless it was told to go on with today's."""
+        return None if any(one.refresh_inputs for one in self.submissions) else self.labels.get("sweep")
+
+    def sweep_listing(self, source: str, kind: str) -> str | None:
+        """The folder in which that sweep's trials agree on what a source holds. `kind` names its sort of versions."""
+        sweep = self.shares_inputs_with
+        if not sweep:
+            return None
+        name = hashlib.sha256(ascii(source).encode()).hexdigest()[:16]
+        return f"{RunPaths.in_bucket(self.paths.bucket, sweep).url}/listings/{name}-{kind}"
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import re
 import tempfile
 from pathlib import Path
 
+from jobkit.agent.modelarts.download_checks import FOR_PODS, CheckableContents
 from jobkit.agent.modelarts.launch import HISTORY_CHANNEL, KEY_VARIABLE, RECORDS_FOLDER, Channel, Launch, seal
 from jobkit.agent.platform import LAUNCH_FILE
 from jobkit.backends.base import Payload, Request, merge_native, seconds_left, storage_schemes
@@ -18,10 +19,11 @@ from jobkit.model import records
 from jobkit.model.manifest import Manifest
 from jobkit.model.run import Run
 from jobkit.model.sweep import Sweep, sweep_url
+from jobkit.runstore.agreement import agreed_checkpoint, fetch_agreed
 from jobkit.runstore.checkpoints import CheckpointStore, split_run_url
 from jobkit.runstore.history import read_record
 from jobkit.runstore.winner import source_of
-from jobkit.staging.contents import single_file
+from jobkit.staging.contents import save, single_file
 from jobkit.storage.api import Storage
 from jobkit.storage.location import parse
 from jobkit.storage.settings import StorageSettings
@@ -56,6 +58,8 @@ def upload_launch_files(
         storage.write_bytes(f"{folder}/{name}", content)
     if "channels" in routes:
         _copy_bundle(payload, storage, folder)
+        for source in {item.source for item in run.job.inputs.values() if item.mode == "copy"}:
+            _copy_sweep_listing(run, source, storage, folder)
         for name in bodies.url_inputs(run):
             payload.notify(
                 f"Input '{name}' is passed as a URL, which the script can read only if the image has moxing."
@@ -99,9 +103,14 @@ def _pin_checkpoints(run: Run, sources: list[str], storage: Storage) -> str:
     }
     other = next(iter(meant.values()))[0]
     store = CheckpointStore(storage, other)
+
+    def choose(name: str, selector: str) -> Manifest:
+        shared = run.sweep_listing(run.job.inputs[name].source, "checkpoint")
+        return agreed_checkpoint(storage, shared, store, selector) if shared else store.choose(selector)[0]
+
     manifests = [
         read_record(storage, Manifest, run.listing(name))  # which an earlier attempt has chosen
-        or store.choose(selector)[0]
+        or choose(name, selector)
         for name, (_, selector) in meant.items()
     ]
     copies = {other.paths.record: records.dump(other)}
@@ -113,6 +122,22 @@ def _pin_checkpoints(run: Run, sources: list[str], storage: Storage) -> str:
         storage.write_bytes(f"{bodies.launch_folder(run)}/{RECORDS_FOLDER}/{parse(url).key}", content)
     folders = {file.key.partition("/")[0] for manifest in manifests for file in manifest.files}
     return f"{store.url}/{folders.pop()}/" if len(folders) == 1 else f"{store.url}/"
+
+
+def _copy_sweep_listing(run: Run, source: str, storage: Storage, folder: str) -> None:
+    """Give a trial or a worker what its sweep's source held when the first of them was handed over."""
+    shared = run.sweep_listing(source, FOR_PODS)
+    is_upload = re.match(
+        re.escape(run.paths.bucket) + r"/inputs/[0-9a-f]{32}\b", source
+    )  # which never changes
+    if not shared or is_upload or source.startswith("run://"):
+        return
+    with tempfile.TemporaryDirectory(prefix="jobkit-listing-") as scratch:
+        path = Path(scratch, shared.rpartition("/")[2])
+        fetch_agreed(
+            storage, shared, path, lambda: save(CheckableContents(storage, source), path, lambda _: None)
+        )
+        storage.upload_file(path, f"{folder}/{path.name}")
 
 
 def _copy_bundle(payload: Payload, storage: Storage, folder: str) -> None:

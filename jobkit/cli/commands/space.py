@@ -60,7 +60,7 @@ def _show_largest(usage: Usage, limit: int) -> None:
     from jobkit.client.cleanup.usage import RUN_PARTS
 
     groups: dict[str, Counter[str]] = {}
-    notes, members = {}, Counter(run.sweep for run in usage.runs)
+    notes, members = {}, Counter(run.sweep for run in usage.runs if run.id != run.sweep)
     for run in usage.runs:
         name = run.sweep or run.id
         groups.setdefault(name, Counter()).update(run.parts)

@@ -89,7 +89,7 @@ def remove(plan: Removal) -> None:
     map_in_threads(storage.delete, entries, PARALLEL_RUNS)
     for sweep_id in sweeps:
         for name in storage.list_folder(f"{session.bucket}/runs")[0]:
-            if re.fullmatch(rf"{re.escape(sweep_id)}-w\d+", name):  # its workers
+            if re.fullmatch(rf"{re.escape(sweep_id)}(-w\d+)?", name):  # its listings and its workers
                 storage.delete_folder(RunPaths.in_bucket(session.bucket, name).url)
         storage.delete(sweep_url(session.bucket, sweep_id))
     for name in ids | sweeps:

@@ -19,7 +19,7 @@ _PART_IN = {"checkpoints": "checkpoints", "output": "outputs", "attempts": "logs
 
 @dataclass(frozen=True)
 class RunUsage:
-    """The bytes in one run's folder."""
+    """The bytes in one run's folder, or in that of a sweep's listings."""
 
     id: str
     sweep: str | None
@@ -71,6 +71,9 @@ def measure(session: Session) -> Usage:
 
     ids = sorted({*records.runs, *records.unreadable, *session.run_ids()})
     runs = [run for run in map_in_threads(measure_one, ids, PARALLEL_RUNS) if run.parts.total()]
+    for sweep, user in {run.sweep: run.user for run in runs if run.sweep}.items():
+        if listings := measure_run(session, sweep):
+            runs.append(RunUsage(sweep, sweep, user, True, listings))
     needed = set[str]().union(*map(needs_of, records.runs.values()))
     shared, unneeded = Counter[str](), Counter[str]()
     for thing in things:

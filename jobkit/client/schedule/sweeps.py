@@ -102,7 +102,8 @@ def start_sweep(session: Session, plan: SweepPlan, judging: Judging, again: bool
         claimed = twin = None
     if claimed and twin and claimed.data != data:
         status = SweepReader(session, twin).status()
-        if any(run.has_started for run in status.runs):
+        is_listed = session.storage.is_folder(RunPaths.in_bucket(session.bucket, twin.id).url)
+        if is_listed or any(run.has_started for run in status.runs):
             news = f"The data has changed since the same command made {twin.id}, so this is a new sweep."
             session.notify(news if status.done else chains.outdated_notice(twin.id, "data"))
             claimed = twin = None
