@@ -14,13 +14,11 @@ from jobkit.runstore.checkpoints import inside
 from jobkit.staging.cache.datasets import cache_root
 
 
-def with_pip_requirements(
-    job: ResolvedJob, code: Path | None, backend: Backend, dry_run: bool
-) -> ResolvedJob:
+def with_pip_requirements(job: ResolvedJob, code: Path | None, backend: Backend) -> ResolvedJob:
     """Add the code folder's list to a job that names no packages. The platform sees only jobkit's own folder."""
     if job.packages:
         return job
-    if CODE_INPUT in job.inputs and not dry_run:
+    if CODE_INPUT in job.inputs:
         return dataclasses.replace(job, packages=_fetch_lists(job, backend))
     if backend.installs_pip_requirements and code and (code / PIP_REQUIREMENTS).is_file():
         return dataclasses.replace(job, packages=[PIP_REQUIREMENTS])

@@ -122,7 +122,7 @@ def prepare(
     backend = session.backend(choose_backend(order.backend, session.profile, order.job))
     job = _with_all_options(session, backend, order)
     if not order.original:
-        job = with_pip_requirements(job, order.code, backend, dry_run)
+        job = with_pip_requirements(job, order.code, backend)
     secret_values(session, job)
     hidden = known_secrets(session, job)
     refuse_secrets_in(job, hidden)
@@ -294,14 +294,15 @@ def _wheels(
     session: Session, backend: Backend, run: Run, code: Path | None, dry_run: bool
 ) -> dict[str, bytes]:
     from jobkit.client.submit.package_list import read_packages
-    from jobkit.client.submit.wheels import check_size, fetch_wheels, target_of
+    from jobkit.client.submit.wheels import check_wheels, fetch_wheels, target_of
 
     wanted = read_packages(run.job.packages, code or Path.cwd())
-    check_size(wanted.wheels)
+    target = target_of(wanted, backend, run, session.notify)
     if dry_run:
-        session.notify("The wheels of 'packages' would be fetched and shipped with the code.")
+        names = [pin.partition(" @ ")[0] for pin in check_wheels(wanted, target)]
+        session.notify(f"These wheels would be fetched and shipped: {', '.join(names) or 'none'}.")
         return {}
-    return fetch_wheels(wanted, target_of(wanted, backend, run, session.notify), session.notify)
+    return fetch_wheels(wanted, target, session.notify)
 
 
 def _not_code(session: Session, job: ResolvedJob) -> list[Path]:

@@ -82,9 +82,7 @@ def target_of(wanted: PackageList, backend: Backend, run: Run, notify: Callable[
 
 def fetch_wheels(wanted: PackageList, target: Target, notify: Callable[[str], None]) -> dict[str, bytes]:
     """Return the files of the packages' archive, by name: the wheels, and the graph of what needs what."""
-    check_size(wanted.wheels)
-    files = [Requirement("==".join(_name_and_version(path))) for path in wanted.wheels]
-    needs = _needs([*wanted.requirements, *files], target)
+    needs = _named_needs(wanted, target)
     with tempfile.TemporaryDirectory(prefix="jobkit-wheels-") as folder:
         pins = _Resolver(wanted, target, Path(folder)).choose_versions(needs)
         wheels = _download(pins, wanted, target, Path(folder))
@@ -96,6 +94,22 @@ def fetch_wheels(wanted: PackageList, target: Target, notify: Callable[[str], No
                 notify(f"'packages': no wheel of {name} fits {target}, so the image must have it.")
         contents = {f"{WHEEL_FOLDER}/{path.name}": path.read_bytes() for path in wheels}
         return {GRAPH_FILE: records.dump(graph), **contents}
+
+
+def check_wheels(wanted: PackageList, target: Target) -> list[str]:
+    """Return the versions that `fetch_wheels` would ship. Wheels are downloaded only to check their hashes."""
+    needs = _named_needs(wanted, target)
+    with tempfile.TemporaryDirectory(prefix="jobkit-wheels-") as folder:
+        pins = _Resolver(wanted, target, Path(folder)).choose_versions(needs)
+        if any(wanted.hashes.values()):
+            _check_hashes(_download(pins, wanted, target, Path(folder)), wanted)
+    return pins
+
+
+def _named_needs(wanted: PackageList, target: Target) -> list[Need]:
+    check_size(wanted.wheels)
+    files = [Requirement("==".join(_name_and_version(path))) for path in wanted.wheels]
+    return _needs([*wanted.requirements, *files], target)
 
 
 class _NoSolutionError(UsageError):

@@ -21,7 +21,10 @@ from packaging.specifiers import SpecifierSet
 from jobkit.agent.packages import install_packages, satisfies
 from jobkit.agent.ranks.hook_setup import HOOK_FOLDER
 from jobkit.api import functions as api
+from jobkit.client.config.session import Session
+from jobkit.client.schedule import lifecycle
 from jobkit.client.submit.package_list import read_packages
+from jobkit.client.submit.submission import JobFlags, order_job
 from jobkit.client.submit.wheels import Target, fetch_wheels
 from jobkit.errors import JobkitError, UsageError
 from tests.support.backend_contract import finish, log_of
@@ -341,3 +344,25 @@ def test_the_pth_files_of_a_wheel_take_effect(tmp_path):
     script = "import os, pytest; print(os.environ['PATCHED'], pytest.OURS)"
     env = {"PYTHONPATH": f"{folders['PYTHONPATH']}:{HOOK_FOLDER}"}
     assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == "yes 1\n"
+
+
+@pytest.mark.slow
+def test_a_dry_run_refuses_the_packages_that_a_submission_would(tmp_path):
+    build_wheel(tmp_path, "top", "1.0", ["base"])
+    build_wheel(tmp_path, "base", "2.0")
+    (tmp_path / "hashed.txt").write_text(f"base==2.0 --hash=sha256:{'0' * 64}\n")
+    (tmp_path / "train.py").touch()
+    notices = []
+
+    def preview(package):
+        job = {"run": "python train.py", "packages": [*LOCAL, package]}
+        (tmp_path / "job.yaml").write_text(json.dumps(job))
+        session = Session(notify=notices.append)
+        lifecycle.preview(session, order_job(session, tmp_path / "job.yaml", JobFlags()))
+
+    preview("top")
+    assert "These wheels would be fetched and shipped: base==2.0, top==1.0." in notices
+    with pytest.raises(UsageError, match="no wheels for"):
+        preview("tpo")
+    with pytest.raises(UsageError, match="matches no --hash"):
+        preview("hashed.txt")
