@@ -100,9 +100,17 @@ class Session:
                 created = (_END_OF_TIME_MS - int(entry[1])) / 1000
                 yield IndexEntry(entry[2], created, f"{self.bucket}/index/{info.key}")
 
+    def distinct_entries(self) -> Iterator[IndexEntry]:
+        """List each run once. An old bucket can hold two entries for one."""
+        seen = set()
+        for entry in self.index():
+            if entry.run_id not in seen:
+                seen.add(entry.run_id)
+                yield entry
+
     def run_ids(self) -> Iterator[str]:
         """List the ids of the bucket's runs, newest first."""
-        return (entry.run_id for entry in self.index())
+        return (entry.run_id for entry in self.distinct_entries())
 
     def load(self, run_id: str) -> Run | None:
         """Read the run with exactly this id, if the bucket has it."""

@@ -30,7 +30,7 @@ class RunFilter:
     def candidates(self, session: Session) -> Iterator[str]:
         """The ids of the runs of the right age, newest first. The index tells that without their records."""
         now = time.time()
-        for entry in session.index():
+        for entry in session.distinct_entries():
             if self.newer_than is not None and now - entry.created > self.newer_than:
                 return
             if self.older_than is None or now - entry.created >= self.older_than:

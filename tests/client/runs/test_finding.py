@@ -1,5 +1,6 @@
 """Finding a run again: by its origin, by filters and as "last". And going on with other settings."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -8,6 +9,8 @@ import time
 import pytest
 
 import jobkit
+from jobkit.client.cleanup.removal import plan_removal, remove
+from jobkit.client.cleanup.selection import select
 from jobkit.client.config.session import Session
 from jobkit.client.submit.origin import git_state
 from jobkit.errors import UsageError
@@ -130,3 +133,15 @@ def test_a_run_goes_on_with_a_smaller_batch_and_then_for_more_epochs(jobs, invok
         {"key": "params.epochs", "before": "3", "after": "4", "attempt": 3},
     ]
     assert "params.batch from 64 to 16, since attempt 2" in invoke("status", "last").stdout
+
+
+def test_a_run_with_two_entries_in_the_index_is_listed_once_and_removed_whole():
+    session = Session()
+    run, other = record_run(session), record_run(session)
+    session.add(dataclasses.replace(run, created=other.created + 60))
+    session.save(run)
+    assert sorted(status.id for status in jobkit.list_runs()) == sorted([run.id, other.id])
+    assert jobkit.get_run(run.id[:-1]).id == run.id
+    record_attempt(session, run)
+    remove(plan_removal(select(session, [run.id])))
+    assert [entry.run_id for entry in session.index()] == [other.id]
