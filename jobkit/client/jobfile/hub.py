@@ -5,7 +5,8 @@ from __future__ import annotations
 import glob
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ _URL = re.compile(
     r"hf://(?P<dataset>datasets/)?(?P<repo>[\w.-]+/[\w.-]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?"
 )
+_OPEN_FILE = re.compile(r"\.git|README|LICEN[CS]E")
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,50 @@ def parse_hub_url(url: str) -> HubAddress:
 
 def fetch(url: str, on_bytes: Callable[[int, int], None]) -> Path:
     """Return the cached file or folder. `on_bytes` gets the bytes done and the total."""
-    from huggingface_hub import errors
+    address = parse_hub_url(url)
+    with _explaining_errors(url, address):
+        path = _download(address, tqdm_class=_progress_bar(on_bytes))
+    if not path.exists():
+        raise _no_such_path(url, address)
+    return path
+
+
+def check(url: str) -> None:
+    """Raise what `fetch` would for a wrong name, missing rights or a hub out of reach. It downloads nothing."""
+    from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.hf_api import RepoFile
 
     address = parse_hub_url(url)
+    where: dict[str, Any] = {"repo_type": address.repo_type, "revision": address.revision}
+    folder = address.path.rstrip("/")
+    with _explaining_errors(url, address):
+        with suppress(errors.LocalEntryNotFoundError):
+            if _download(address, local_files_only=True).exists():
+                return
+        if folder and folder == address.path:
+            with suppress(errors.EntryNotFoundError):  # it may be a folder
+                get_hf_file_metadata(hf_hub_url(address.repo, folder, **where))
+                return
+        with suppress(errors.EntryNotFoundError):
+            for entry in HfApi().list_repo_tree(address.repo, folder or None, recursive=True, **where):
+                # A gated repository shows its names, and may give out its card and licence.
+                if isinstance(entry, RepoFile) and (folder or not _OPEN_FILE.match(entry.path)):
+                    get_hf_file_metadata(hf_hub_url(address.repo, entry.path, **where))
+                    return
+    if folder:
+        raise _no_such_path(url, address)
+
+
+def _no_such_path(url: str, address: HubAddress) -> UsageError:
+    return UsageError(f"{url}: '{address.repo}' has no file or folder '{address.path}'.")
+
+
+@contextmanager
+def _explaining_errors(url: str, address: HubAddress) -> Iterator[None]:
+    from huggingface_hub import errors
+
     try:
-        path = _download(address, _progress_bar(on_bytes))
+        yield
     except errors.GatedRepoError as error:
         raise UsageError(f"{url} is gated. Accept its terms on the hub, and set HF_TOKEN.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -64,15 +105,12 @@ def fetch(url: str, on_bytes: Callable[[int, int], None]) -> Path:
             f"Cannot download {url}, and it is not in the cache ({reason}). Set HF_ENDPOINT to a mirror, "
             "or download it elsewhere and give its path as the input."
         ) from error
-    if not path.exists():
-        raise UsageError(f"{url}: '{address.repo}' has no file or folder '{address.path}'.")
-    return path
 
 
-def _download(address: HubAddress, bar: Any) -> Path:
+def _download(address: HubAddress, **options: Any) -> Path:
     from huggingface_hub import errors, hf_hub_download, snapshot_download
 
-    common: dict[str, Any] = {"repo_type": address.repo_type, "revision": address.revision, "tqdm_class": bar}
+    common: dict[str, Any] = {"repo_type": address.repo_type, "revision": address.revision, **options}
     path = address.path.rstrip("/")
     if path and path == address.path:
         try:

@@ -195,6 +195,7 @@ class _Preparer:
     def _hub(self, name: str, item: Input) -> str:
         source = item.source
         if self.dry_run:
+            hub.check(source)
             self.on_notice(f"Input '{name}': {source} would be downloaded and stored in the bucket.")
             return source
         path = hub.fetch(source, lambda done, total: self.on_progress(Progress(name, "copying", done, total)))

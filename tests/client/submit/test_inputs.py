@@ -1,5 +1,7 @@
 import hashlib
+import json
 import os
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -140,7 +142,7 @@ def test_an_empty_folder_is_refused(tmp_path):
         prepare(tmp_path, tmp_path / "bucket")
 
 
-def test_a_dry_run_writes_nothing(data, tmp_path, private_home):
+def test_a_dry_run_writes_nothing(data, hub, tmp_path, private_home):
     bucket = tmp_path / "bucket"
     planned = [
         prepare(source, bucket, dry_run=True)[0] for source in (data, "sample://digits", "hf://org/repo")
@@ -187,13 +189,22 @@ class HubHandler(BaseHTTPRequestHandler):
         self.send_header("X-Repo-Commit", "a" * 40)
         self.send_header("ETag", hashlib.sha256(self.content).hexdigest())
         self.send_header("Content-Length", str(len(self.content) if found else 0))
-        if not self.path.startswith("/org/repo/"):
+        if self.path.startswith("/org/gated/"):
+            self.send_header("X-Error-Code", "GatedRepo")
+        elif not self.path.startswith("/org/repo/"):
             self.send_header("X-Error-Code", "RepoNotFound")
         self.end_headers()
         return found
 
     def do_GET(self):
-        if self.do_HEAD():
+        if match := re.match(r"/api/models/org/(?:repo|gated)/tree/main(/[^?]+)?", self.path):
+            entry = {"type": "file", "path": "model.bin", "size": len(self.content), "oid": "b" * 40}
+            self.send_response(404 if match[1] else 200)
+            self.send_header("X-Error-Code", "EntryNotFound" if match[1] else "")
+            self.end_headers()
+            self.wfile.write(json.dumps({} if match[1] else [entry]).encode())
+        elif self.do_HEAD():
+            self.server.downloads += 1
             self.wfile.write(self.content)
 
     def log_message(self, *arguments):
@@ -206,6 +217,7 @@ def hub(tmp_path, monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        server.downloads = 0
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(
@@ -216,6 +228,21 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         yield server
         server.shutdown()
+
+
+@pytest.mark.slow
+def test_a_dry_run_asks_the_hub_and_downloads_nothing(hub, tmp_path):
+    for source in ("hf://org/repo", "hf://org/repo/model.bin"):
+        assert prepare(source, tmp_path / "bucket", dry_run=True)[0] == source
+    for source, message in {
+        "hf://org/other": "no model 'org/other'",
+        "hf://org/gated": "is gated",
+        "hf://org/repo/typo.bin": "was not found",
+        "hf://org/repo/typo/": "has no file or folder",
+    }.items():
+        with pytest.raises(UsageError, match=message):
+            prepare(source, tmp_path / "bucket", dry_run=True)
+    assert not hub.downloads
 
 
 @pytest.mark.slow
@@ -230,6 +257,7 @@ def test_a_hub_file_is_stored_and_then_works_offline(hub, tmp_path, capfd):
 
     hub.shutdown()
     hub.server_close()
+    prepare("hf://org/repo/model.bin", tmp_path / "other", dry_run=True)
     assert Path(prepare("hf://org/repo/model.bin", tmp_path / "other")[0]).read_bytes() == HubHandler.content
     assert stored(prepare("hf://org/repo", tmp_path / "other")[0]) == {"model.bin": HubHandler.content}
     with pytest.raises(StorageError, match="HF_ENDPOINT"):
