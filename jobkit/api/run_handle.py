@@ -20,6 +20,7 @@ from jobkit.client.runs.usage import read_usage, usage_curves
 from jobkit.client.schedule import lifecycle, sweep_control
 from jobkit.client.schedule.stacks import ask_for_stacks
 from jobkit.client.submit.inputs import OnProgress
+from jobkit.client.submit.own_results import first_missing, note_pull
 from jobkit.client.submit.rerun import order_rerun
 from jobkit.client.submit.submission import JobFlags
 from jobkit.errors import StorageError, UsageError
@@ -130,7 +131,10 @@ class RunHandle:
         selection = Selection(SyncOptions(include=include, exclude=exclude))
         puller = Puller(self.session.storage, self.run, self.session.notify, on_progress, selection)
         folder = Path(dest).expanduser().absolute()
-        return puller.output(folder) if checkpoint is None else puller.checkpoint(checkpoint, folder)
+        made = first_missing(folder)
+        pulled = puller.output(folder) if checkpoint is None else puller.checkpoint(checkpoint, folder)
+        note_pull(folder, made, pulled.names)
+        return pulled
 
     def cancel(self, wait: bool = True) -> RunStatus:
         """Stop the run. Its ranks may save first, and what they saved is uploaded."""
@@ -153,15 +157,21 @@ class RunHandle:
         return RunHandle(self.session, lifecycle.start(self.session, order, on_progress))
 
     def resume(
-        self, checkpoint: str | None = None, *, set: Assignments = (), refresh_inputs: bool = False
+        self,
+        checkpoint: str | None = None,
+        *,
+        set: Assignments = (),
+        refresh_inputs: bool = False,
+        code: str | os.PathLike[str] | None = None,
     ) -> RunHandle:
         """Continue a failed or cancelled run from its newest checkpoint, or from "best", a name or an id.
 
-        With `set`, it goes on with other settings, and may also be one that has succeeded.
+        With `set` or the folder `code`, it goes on with other settings or code, and may be one that has succeeded.
         It reads the data that it began with, or with `refresh_inputs` its inputs as they are now.
         A run whose submission was interrupted, or that another machine is holding back, is taken over by this one.
         """
-        lifecycle.resume(self._reader, checkpoint, refresh_inputs, as_flags(set))
+        folder = None if code is None else Path(code).expanduser().resolve()
+        lifecycle.resume(self._reader, checkpoint, refresh_inputs, as_flags(set), folder)
         return self
 
 

@@ -23,9 +23,9 @@ PEER_KEY_VARIABLE = "JOBKIT_PEER_KEY"
 
 @dataclass(frozen=True)
 class Change:
-    """One setting that `jobkit resume --set` has changed."""
+    """One thing that `jobkit resume` has changed, with --set or --code."""
 
-    key: str  # its dotted name in the resolved job
+    key: str  # a dotted name in the resolved job, or code, wheels, git.commit or git.dirty
     before: Any
     after: Any
 
@@ -85,6 +85,7 @@ class Run:
     packages: str = ""  # the digest of the wheels' archive. Release 0.1.0 kept them in the bundle
     user: str = ""
     git: Optional[GitState] = None
+    code_folder: str = ""  # where the code lay on the machine that sent it
 
     @property
     def submission(self) -> Submission:

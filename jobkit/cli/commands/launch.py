@@ -114,6 +114,7 @@ def _carry_out(
     metavar="KEY=VALUE",
     help="Change a parameter, or a key by its dotted name.",
 )
+@click.option("--code", metavar="FOLDER", help="Go on with the code that this folder holds now.")
 @click.option("--refresh-inputs", is_flag=True, help="Go on with the inputs as they are now.")
 @options.location
 @options.detach
@@ -122,6 +123,7 @@ def resume(
     run: str,
     checkpoint: str | None,
     sets: tuple[str, ...],
+    code: str | None,
     refresh_inputs: bool,
     bucket: str | None,
     profile: str | None,
@@ -132,9 +134,11 @@ def resume(
 
     The run keeps its id, code, settings and data, and gets a fresh budget of restarts. With --set it goes on
     with other settings, such as a smaller batch, and one that has succeeded can go on for more epochs.
+    After mending a bug, give the code folder to --code.
     """
     handle = jobkit.get_run(run, bucket=bucket, profile=profile, on_notice=say)
-    follow_or_detach(handle.resume(checkpoint, set=sets, refresh_inputs=refresh_inputs), detach, as_json)
+    handle.resume(checkpoint, set=sets, refresh_inputs=refresh_inputs, code=code)
+    follow_or_detach(handle, detach, as_json)
 
 
 @click.command("sweep")

@@ -12,7 +12,7 @@ import subprocess
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -201,6 +201,23 @@ def why_left_out(root: Path, relative: Path) -> str | None:
         if is_folder:
             rules = rules.entering(path, ignored_by)
     return None
+
+
+def asked_for(root: Path, paths: Collection[Path]) -> list[Path]:
+    """List those of `paths` that git tracks, or that a "!" line of .jobkitignore names, or a folder above."""
+
+    @cache
+    def rules_in(folder: Path) -> _Rules:
+        return _rules_of(root) if folder == root else rules_in(folder.parent).entering(folder)
+
+    @cache
+    def is_listed(path: Path, is_folder: bool) -> bool:
+        return path != root and (
+            any(file.ignores(path, is_folder) is False for file in rules_in(path.parent).own)
+            or is_listed(path.parent, True)
+        )
+
+    return [path for path in paths if is_listed(path, False) or rules_in(path.parent).tracks(path)]
 
 
 def _walk(

@@ -88,15 +88,22 @@ def override_job(
     inputs: Sequence[str] = (),
     nodes: int | None = None,
     devices: int | None = None,
+    code: Path | None = None,
 ) -> ResolvedJob:
-    """Apply flags to a recorded job, whose code stays as it was."""
+    """Apply flags to a recorded job. Its code stays as it was, unless `code` is a folder to check it against."""
     recorded = _as_layers(job)
     draft = Draft([*recorded, *flag_layers(merged(recorded), sets, inputs, nodes, devices)])
     if "code" in draft.tree:
-        raise draft.at("code").error("a rerun uses the recorded code. Submit the job again to change it.")
+        raise draft.at("code").error(
+            "the run has its recorded code. Submit anew, or use `jobkit resume --code`."
+        )
     resolved = _resolve(draft, draft.spec.name or job.name)
-    check_start_args_arrive(resolved, None, draft)
-    reader = ScriptReader(lambda script: None, (job.written or Written()).scripts)
+    check_start_args_arrive(resolved, code, draft)
+    if code:
+        with_checked_script(resolved.run, code, draft)
+        reader = ScriptReader(lambda script: read_script(code, script), {})
+    else:
+        reader = ScriptReader(lambda script: None, (job.written or Written()).scripts)
     resolved = with_launchers(resolved, reader, draft)
     require_readable_script(resolved, draft)
     return _with_stored_inputs(resolved, job, draft)

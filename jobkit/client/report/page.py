@@ -15,14 +15,13 @@ from jobkit.client.runs.reader import PARALLEL_RUNS, RunReader
 from jobkit.client.runs.state import RunStatus
 from jobkit.client.runs.timeline import PHASES, AttemptStory, read_timeline
 from jobkit.client.runs.usage import describe_share, joined_usage_curves, read_usage, total_of
+from jobkit.client.submit.own_results import REPORT_SIGNATURE as SIGNATURE
 from jobkit.model.manifest import Manifest
 from jobkit.model.run import Cause, NodeStatus
 from jobkit.model.states import RunState
 from jobkit.model.usage import AVERAGED, MEASURES
 from jobkit.storage.pool import map_in_threads
 from jobkit.units import count, format_duration, format_size
-
-SIGNATURE = '<meta name="generator" content="jobkit">'
 
 _METRICS_IN_A_TABLE = 4
 _CHECKPOINTS_IN_ALL = 60

@@ -48,14 +48,17 @@ def read_records(session: Session) -> Records:
 
 
 def needs_of(run: Run) -> set[str]:
-    """The paths in the bucket without which the run cannot start, resume or be rerun.
+    """The paths in the bucket without which the run cannot start, resume or be rerun, and its earlier code.
 
     An address counts wherever it stands in the job, since a script may be given one as a parameter.
     """
     mentions = _MENTION.findall(job_text(run))
     names = {path or f"runs/{run_id}" for path, run_id in mentions} | {f"runs/{one}" for one in run.after}
-    archives = {"code": run.code, "packages": run.packages}
-    return names | {f"{folder}/{digest}" for folder, digest in archives.items() if digest}
+    archives = [("code", run.code), ("packages", run.packages)]
+    folders = {"code": "code", "wheels": "packages"}
+    changes = (change for submission in run.submissions for change in submission.changes)
+    archives += [(folders[change.key], change.before) for change in changes if change.key in folders]
+    return names | {f"{folder}/{digest}" for folder, digest in archives if digest}
 
 
 def runs_needed_by(run: Run) -> set[str]:

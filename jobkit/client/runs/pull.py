@@ -37,6 +37,7 @@ class Pulled:
     files: int
     bytes: int
     checkpoint: Manifest | None = None
+    names: tuple[str, ...] = dataclasses.field(default=(), repr=False)  # of the files, within the folder
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Puller:
             raise CorruptError(
                 f"Damaged or missing in the bucket: {', '.join(sorted(damaged))}. All else is in {dest}."
             )
-        return Pulled(dest, len(placed), sum(source.size for source in placed.values()))
+        return Pulled(dest, len(placed), sum(source.size for source in placed.values()), names=tuple(placed))
 
     def checkpoint(self, selector: str, dest: Path) -> Pulled:
         """Download the first undamaged checkpoint that `selector` names."""
@@ -129,7 +130,7 @@ class Puller:
         if not manifest.whole:
             self._notify(f"'{manifest.name}' is unconfirmed: nothing showed that this save was finished.")
         path = entry if os.path.lexists(entry) else dest  # the patterns may have left it out
-        return Pulled(path, len(manifest.files), manifest.bytes, manifest)
+        return Pulled(path, len(manifest.files), manifest.bytes, manifest, tuple(map(fit, placed)))
 
     def _fit(self, dest: Path, paths: Iterable[str], wanted: Iterable[str]) -> Callable[[str], str]:
         """Give all `paths` places that `dest` can hold, and tell of the `wanted` ones that get another name."""

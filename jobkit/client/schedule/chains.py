@@ -13,6 +13,7 @@ from jobkit.client.runs.reader import RunReader, read_earlier
 from jobkit.client.schedule import control
 from jobkit.client.schedule.dispatcher import dispatch, pick_up, with_dependencies
 from jobkit.client.submit import submission
+from jobkit.client.submit.code_changes import describe_changes
 from jobkit.client.submit.run_inputs import data_fingerprint
 from jobkit.errors import UsageError
 from jobkit.model import records
@@ -39,8 +40,8 @@ def start_follower(session: Session, run: Run) -> Run:
     twin = session.load(claimed.id) if claimed else None
     data = data_fingerprint(session, [run])
     if twin and twin.code != run.code:
-        if not RunReader(session, twin).outline().done:
-            session.notify(outdated_notice(twin.id))
+        is_done = RunReader(session, twin).outline().done
+        session.notify(other_code_notice(session, run, Claim(twin.id, twin.code), is_done))
     elif twin:
         status = control.supervise(RunReader(session, twin))
         if not status.done:
@@ -120,7 +121,14 @@ def claim_url(session: Session, runs: Sequence[Run]) -> str:
     return f"{session.bucket}/claims/{digest[:32]}.json"
 
 
-def outdated_notice(twin_id: str, changed: str = "code") -> str:
+def other_code_notice(session: Session, run: Run, twin: Claim, is_done: bool) -> str:
+    """Tell the user why a command that was given before starts anew."""
+    news = f"The code has changed since the same command made {twin.id}, so this starts anew."
+    differences = describe_changes(session.storage, run, twin.code)
+    return f"{news if is_done else outdated_notice(twin.id, 'code')}\nWhat differs: {differences}."
+
+
+def outdated_notice(twin_id: str, changed: str) -> str:
     """What to tell the user when the same command has left a run or sweep going with older code or data."""
     return (
         f"The same command made {twin_id}, which has not ended, but the {changed} has changed since. "

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+import os
+import shlex
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from jobkit.backends.base import Request
 from jobkit.client.config.session import Session
@@ -16,6 +19,7 @@ from jobkit.client.runs.reader import LIVE_POLL_SECONDS, RunReader
 from jobkit.client.runs.state import RunStatus
 from jobkit.client.schedule import chains, control, dispatcher
 from jobkit.client.submit import run_lock, submission
+from jobkit.client.submit.code_changes import describe_changes, edited_since
 from jobkit.client.submit.inputs import OnProgress
 from jobkit.client.submit.tickets import Reservation
 from jobkit.compat.channels import input_values
@@ -25,6 +29,7 @@ from jobkit.model.command import rank_command, resume_values, run_values
 from jobkit.model.run import Run
 from jobkit.model.states import RunState
 from jobkit.runstore.checkpoints import CheckpointStore
+from jobkit.units import some
 
 
 @dataclass(frozen=True)
@@ -77,11 +82,15 @@ def watch(
 
 
 def resume(
-    reader: RunReader, checkpoint: str | None, refresh_inputs: bool = False, sets: Sequence[str] = ()
+    reader: RunReader,
+    checkpoint: str | None,
+    refresh_inputs: bool = False,
+    sets: Sequence[str] = (),
+    code: Path | None = None,
 ) -> None:
     """Submit an ended run again, or take over one that has yet to reach its scheduler."""
     session, status = reader.session, control.supervise(reader)
-    as_it_is = checkpoint is None and not refresh_inputs and not sets
+    as_it_is = checkpoint is None and not refresh_inputs and not sets and not code
     if status.is_due and as_it_is:
         _finish_hand_over(reader)
         return
@@ -95,13 +104,40 @@ def resume(
         )
     store = CheckpointStore(session.storage, status.run)
     chosen = None if checkpoint is None else store.choose(checkpoint)[0].id
-    again = submission.prepare_again(session, status, chosen, refresh_inputs, sets)
-    if status.state is RunState.SUCCEEDED:
-        _require_more_to_do(session, again)
-    control.stop_scheduler_job(reader)
-    reader.run = (chains.resume_follower if again.after else submission.start_again)(session, again)
+    again = submission.prepare_again(session, status, chosen, refresh_inputs, sets, code)
+    with Reservation(session) as reservation:
+        if code:
+            again = submission.with_new_code(session, again, code, reservation)
+        if status.state is RunState.SUCCEEDED:
+            _require_more_to_do(session, again)
+        _say_which_code(session, status.run, again, bool(code))
+        control.stop_scheduler_job(reader)
+        reader.run = (chains.resume_follower if again.after else submission.start_again)(session, again)
     session.bookmark(again.id)
     reader.expire_answer()
+
+
+def code_flag(run: Run) -> str:
+    """The --code that resumes a run with today's code. Its folder is spelled out if this machine has it."""
+    folder, here = Path(run.code_folder), Path.cwd()
+    if not (run.code_folder and os.path.isdir(folder)):
+        return "--code FOLDER"
+    return f"--code {shlex.quote((folder.relative_to(here) if folder.is_relative_to(here) else folder).as_posix())}"
+
+
+def _say_which_code(session: Session, old: Run, again: Run, is_asked_for: bool) -> None:
+    if again.code != old.code:
+        session.notify(
+            f"The run goes on with new code: {describe_changes(session.storage, again, old.code)}. "
+            "It keeps its settings, whatever the job file says now; --set changes them."
+        )
+    elif is_asked_for:
+        session.notify("The code in that folder is the same as the run's.")
+    elif edited := edited_since(session.storage, old):
+        session.notify(
+            f"The run goes on with its old code, without your changes to {some(edited)}. "
+            f"For today's code, let it end or cancel it, and run: jobkit resume {old.id} {code_flag(old)}"
+        )
 
 
 def _require_more_to_do(session: Session, again: Run) -> None:

@@ -17,11 +17,12 @@ from jobkit.client.runs.state import RunStatus
 from jobkit.client.runs.sweeps import SweepReader, SweepStatus, read_sweep, save_sweep
 from jobkit.client.schedule import chains, control, dispatcher, workers
 from jobkit.client.submit import submission
+from jobkit.client.submit.code_changes import edited_since
 from jobkit.errors import NotFoundError, StorageError, UsageError
 from jobkit.model.run import Run
 from jobkit.model.states import FailureKind, RunState
 from jobkit.storage.pool import map_in_threads
-from jobkit.units import count
+from jobkit.units import count, some
 
 _FASTEST_POLL = 0.1
 _SLOWEST_POLL = 3.0
@@ -167,6 +168,11 @@ def _retry(
             ended = {run: status for run, status in runs if is_wanted(status)}
             if ended:  # all follow the same runs
                 chains.refuse_if_earlier_failed(session, reader.readers[0].run)
+                if edited := edited_since(session.storage, next(iter(ended)).run):
+                    session.notify(
+                        f"The runs go on with their old code, without your changes to {some(edited)}. "
+                        "For today's code, repeat the sweep's command, or resume a run with --code."
+                    )
             map_in_threads(control.stop_scheduler_job, list(ended), PARALLEL_RUNS)
             held = [run_id for run_id in map_in_threads(hold, list(ended.values()), PARALLEL_RUNS) if run_id]
             if ended and not held:

@@ -79,7 +79,7 @@ def plan_sweep(
         # Parameters are nearly always all that differs, and they need no preparing.
         rest = json.dumps({**dataclasses.asdict(one.job), "params": None, "written": None})
         if rest not in prepared:
-            order = Order(one.job, one.code, flags.backend, after)
+            order = Order(one.job, one.code, flags.backend, after, siblings=[other.job for other in loaded])
             prepared[rest] = submission.prepare(session, order, reservation, on_progress)
         complete = dataclasses.replace(prepared[rest].job, params=one.job.params, written=one.job.written)
         runs.append(dataclasses.replace(prepared[rest], job=complete))
@@ -97,8 +97,9 @@ def start_sweep(session: Session, plan: SweepPlan, judging: Judging, again: bool
     twin = read_sweep(session, claimed.id) if claimed else None
     code, data = plan.runs[0].code, data_fingerprint(session, plan.runs)
     if claimed and claimed.code != code:
-        if twin and not SweepReader(session, twin).status().done:
-            session.notify(chains.outdated_notice(twin.id))
+        if twin:
+            is_done = SweepReader(session, twin).status().done
+            session.notify(chains.other_code_notice(session, plan.runs[0], claimed, is_done))
         claimed = twin = None
     if claimed and twin and claimed.data != data:
         status = SweepReader(session, twin).status()

@@ -1,9 +1,10 @@
-"""`jobkit resume --set`: the settings that a run may change between two submissions."""
+"""`jobkit resume --set` and `--code`: what a run may change between two submissions."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from jobkit.client.jobfile import override_job
@@ -11,25 +12,38 @@ from jobkit.errors import UsageError
 from jobkit.model.resolved_job import ResolvedJob
 from jobkit.model.run import Change, Run
 
-# The run's stored listings, wheels, logs and checkpoints hold only for these as they are.
-_FIXED = ("name", "inputs", "packages", "launch", "resources.nodes", "resources.devices")
+# The run's stored listings, logs and checkpoints hold only for these as they are.
+_FIXED = ("name", "inputs", "launch", "resources.nodes", "resources.devices")
 
 
-def changed_job(run: Run, sets: Sequence[str]) -> ResolvedJob:
-    """Apply --set to the job of a run that is to be resumed."""
-    job = override_job(run.job, sets=sets) if sets else run.job
+def changed_job(run: Run, sets: Sequence[str], code: Path | None = None) -> ResolvedJob:
+    """Apply --set to the job of a run that is to be resumed, and check it against its new code."""
+    if code and not code.is_dir():
+        raise UsageError(f"--code takes the folder that holds the code, and {code} is no folder.")
+    job = override_job(run.job, sets=sets, code=code) if sets or code else run.job
+    anew = "Submit it anew." if code else f"Start a new run with the same --set: jobkit rerun {run.id}"
     for change in changes_between(run.job, job):
+        if change.key == "packages" and code:
+            continue
+        if change.key == "packages":
+            raise UsageError("The wheels of 'packages' travel with the code. Add --code FOLDER.")
         if any(f"{change.key}.".startswith(f"{fixed}.") for fixed in _FIXED):
-            raise UsageError(
-                f"This would change '{change.key}', which a run keeps for life. "
-                f"Start a new run with the same --set: jobkit rerun {run.id}"
-            )
+            raise UsageError(f"This would change '{change.key}', which a run keeps for life. {anew}")
     return job
 
 
 def changes_between(old: ResolvedJob, new: ResolvedJob) -> list[Change]:
     """The settings that differ, by their dotted names."""
     before, after = (dataclasses.asdict(dataclasses.replace(job, written=None)) for job in (old, new))
+    return list(_differences(before, after, ""))
+
+
+def code_changes_between(old: Run, new: Run) -> list[Change]:
+    """What differs in the code: the digests of its archives, and its commit."""
+    before, after = (
+        {"code": run.code, "wheels": run.packages or None, "git": run.git and dataclasses.asdict(run.git)}
+        for run in (old, new)
+    )
     return list(_differences(before, after, ""))
 
 

@@ -27,11 +27,12 @@ from jobkit.client.runs.state import RunStatus
 from jobkit.client.runs.sweeps import find_sweep_in_bucket, runs_left
 from jobkit.client.submit import run_lock
 from jobkit.client.submit.bundle import Bundle, build_bundle, runtime_archive
-from jobkit.client.submit.changes import changed_job, changes_between
+from jobkit.client.submit.changes import changed_job, changes_between, code_changes_between
 from jobkit.client.submit.folder_bucket import share_folder_bucket
 from jobkit.client.submit.inputs import OnProgress, prepare_inputs
 from jobkit.client.submit.job_secrets import key_files, known_secrets, refuse_secrets_in, secret_values
 from jobkit.client.submit.origin import current_user, git_state
+from jobkit.client.submit.own_results import results_to_leave_out
 from jobkit.client.submit.peer_key import peer_secrets
 from jobkit.client.submit.pip_requirements import with_pip_requirements
 from jobkit.client.submit.run_inputs import check_run_inputs, require_earlier_runs
@@ -88,6 +89,7 @@ class Order:
     after: Sequence[str] = ()  # the full ids of the runs that it follows
     original: Run | None = None  # the run whose code and wheels a rerun uses
     labels: dict[str, str] = field(default_factory=dict)
+    siblings: Sequence[ResolvedJob] = ()  # a sweep's jobs, which all get the same code
 
 
 def order_job(session: Session, job: str | os.PathLike[str], flags: JobFlags) -> Order:
@@ -131,7 +133,7 @@ def prepare(
     backend.own_keys(session.bucket)  # without keys, a bucket can at most be read
     if not dry_run:
         share_folder_bucket(session.bucket)
-    with _bundle(session, backend, run, order.code, list(hidden.values()), dry_run) as bundle:
+    with _bundle(session, backend, run, order, list(hidden.values()), dry_run) as bundle:
         for warning in bundle.warnings if bundle else ():
             session.notify(warning)
         run = dataclasses.replace(run, job=check_run_inputs(session, job, order.after))
@@ -181,9 +183,10 @@ def prepare_again(
     resume_from: str | None = None,
     refresh_inputs: bool = False,
     sets: Sequence[str] = (),
+    code: Path | None = None,
 ) -> Run:
     """Give an ended run a new submission, and so a fresh budget of restarts. It is not yet recorded."""
-    run, job = ended.run, changed_job(ended.run, sets)
+    run, job = ended.run, changed_job(ended.run, sets, code)
     latest = new_submission(len(run.submissions) + 1, ended.attempt + 1, resume_from)
     # Every machine arrives at the same job name. So the scheduler refuses a twin, even if the lock has lapsed.
     token = hashlib.sha256(run.submission.token.encode()).hexdigest()[: len(latest.token)]
@@ -198,6 +201,24 @@ def prepare_again(
         refuse_secrets_in(job, known_secrets(session, job))
     session.backend(run.backend).check(again)
     return again
+
+
+def with_new_code(session: Session, again: Run, code: Path, reservation: Reservation) -> Run:
+    """Upload `code` for what `prepare_again` has made. The submission notes which code it replaces."""
+    order, hidden = Order(again.job, code), list(known_secrets(session, again.job).values())
+    run = dataclasses.replace(again, code="", git=git_state(code), code_folder=str(code))
+    with _bundle(session, session.backend(run.backend), run, order, hidden, False) as bundle:
+        assert bundle
+        for warning in bundle.warnings:
+            session.notify(warning)
+        packages = bundle.packages.digest if bundle.packages else ""
+        run = dataclasses.replace(run, code=bundle.digest, packages=packages)
+        if run.code == again.code:
+            return again
+        reservation.add(needs_of(run))
+        _store(session.storage, bundle, run)
+    reservation.confirm()
+    return with_submission(run, changes=[*run.submission.changes, *code_changes_between(again, run)])
 
 
 def record_again(session: Session, again: Run, group: str) -> None:
@@ -259,9 +280,11 @@ def with_submission(run: Run, **changes: Any) -> Run:
 def _with_origin(run: Run, order: Order) -> Run:
     run = dataclasses.replace(run, after=list(order.after), labels=order.labels, user=current_user())
     if original := order.original:
-        return dataclasses.replace(run, code=original.code, packages=original.packages, git=original.git)
-    is_own_code = order.code and order.code != entrypoints_dir()
-    return dataclasses.replace(run, git=git_state(order.code) if order.code and is_own_code else None)
+        run = dataclasses.replace(run, git=original.git, code_folder=original.code_folder)
+        return dataclasses.replace(run, code=original.code, packages=original.packages)
+    if order.code and order.code != entrypoints_dir():
+        return dataclasses.replace(run, git=git_state(order.code), code_folder=str(order.code))
+    return run
 
 
 def _store(storage: Storage, bundle: Bundle, run: Run) -> None:
@@ -282,12 +305,15 @@ def _with_all_options(session: Session, backend: Backend, order: Order) -> Resol
 
 
 def _bundle(
-    session: Session, backend: Backend, run: Run, code: Path | None, hidden: list[str], dry_run: bool
+    session: Session, backend: Backend, run: Run, order: Order, hidden: list[str], dry_run: bool
 ) -> AbstractContextManager[Bundle | None]:
     if run.code:  # a rerun's code is in the bucket already
         return nullcontext()
+    code, exclude = order.code, _not_code(session, run.job)
+    if code:
+        exclude += results_to_leave_out(code, order.siblings or [run.job], exclude, session.notify)
     wheels = _wheels(session, backend, run, code, dry_run) if run.job.packages else {}
-    return build_bundle(code, secrets=hidden, exclude=_not_code(session, run.job), wheels=wheels)
+    return build_bundle(code, secrets=hidden, exclude=exclude, wheels=wheels)
 
 
 def _wheels(
@@ -307,5 +333,6 @@ def _wheels(
 
 def _not_code(session: Session, job: ResolvedJob) -> list[Path]:
     urls = [session.bucket, *(item.source for item in job.inputs.values()), *job.url_map.values()]
+    urls += job.written.sources.values() if job.written else ()  # a recorded job reads their copies
     local = [url.removeprefix("file://") for url in urls if url.startswith(("file://", "/"))]
     return [cache_root(), data_dir(), *map(Path, [*local, *key_files(session, job)])]

@@ -111,7 +111,8 @@ def test_a_run_goes_on_with_a_smaller_batch_and_then_for_more_epochs(jobs, invok
     commit = commit_all(jobs.code)
     run = jobkit.submit(job)
     assert run.wait(300).state == "failed"
-    for fixed in ("resources.nodes=2", "packages=tqdm", f"inputs.data={jobs.code}"):
+    assert "Add --code" in invoke("resume", "last", "--set", "packages=tqdm", code=2).stderr
+    for fixed in ("resources.nodes=2", f"inputs.data={jobs.code}"):
         assert "keeps for life" in invoke("resume", "last", "--set", fixed, code=2).stderr
     assert run.resume(set={"batch": 16}).wait(300).state == "succeeded"
     with pytest.raises(UsageError, match="only with a change"):
