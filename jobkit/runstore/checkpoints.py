@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
+import itertools
 import os
 import re
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Callable, Sequence
 
 from jobkit.errors import CorruptError, NotFoundError
 from jobkit.model import records
-from jobkit.model.file_names import UNCONFIRMED_SUFFIX, read_name, shown
+from jobkit.model.file_names import UNCONFIRMED_SUFFIX, is_plain, read_name, shown
 from jobkit.model.manifest import Manifest, StoredFile
 from jobkit.model.run import NODE_FOLDER_PREFIX, Run
 from jobkit.runstore import choosing
@@ -20,8 +21,10 @@ from jobkit.runstore.history import read_record
 from jobkit.storage.api import Storage
 from jobkit.storage.pool import map_in_threads
 from jobkit.storage.privacy import keep_private
+from jobkit.units import some
 
 PARALLEL_FILES = 8
+_SEARCHED_OUTPUTS = 1000
 _MANIFEST_NAME = re.compile(rf"(\d{{4,}}-\d{{11,}}-\d+(?:{re.escape(UNCONFIRMED_SUFFIX)})?)\.json")
 
 
@@ -72,7 +75,26 @@ class CheckpointStore:
 
     def choose(self, selector: str) -> list[Manifest]:
         """What `latest`, `best`, a name or an id means, then what may stand in if that is damaged."""
-        return choosing.choose(self.manifests(unconfirmed=True), selector, self._run)
+        manifests = self.manifests(unconfirmed=True)
+        if not manifests:
+            raise NotFoundError(self.why_none())
+        return choosing.choose(manifests, selector, self._run)
+
+    def why_none(self) -> str:
+        """Say that the run has no checkpoint, and which of its outputs were not taken for one."""
+        news = f"Run {self._run.id} has no committed checkpoint."
+        if not self._run.job.checkpoints.watch:
+            return f"{news} 'checkpoints.watch' is off, so only jobkit.job.commit makes one."
+        outputs = itertools.islice(self._storage.list(self._run.paths.output), _SEARCHED_OUTPUTS)
+        files = [
+            shown(info.key) for info in sorted(outputs, key=lambda info: -info.size) if not is_plain(info.key)
+        ]
+        if not files:
+            return news
+        return (
+            f"{news} These outputs were not taken for saves: {some(files)}. "
+            "If they are, name them in 'checkpoints.patterns'."
+        )
 
     def fetch(self, manifest: Manifest, folder: Path, on_bytes: Callable[[int], None] | None = None) -> Path:
         """Download and verify a whole save under `folder`, and return the path of its entry there."""

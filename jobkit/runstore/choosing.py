@@ -30,8 +30,19 @@ def choose(manifests: Sequence[Manifest], selector: str, run: Run) -> list[Manif
         raise UsageError(f"Run {run.id} names no metric in 'checkpoints.best'. Use 'latest' or a name.")
     ranked = by_merit(manifests, run.job.checkpoints)
     if not ranked:
-        raise NotFoundError(f"No checkpoint of run {run.id} has the metric '{metric}'.")
+        raise NotFoundError(
+            f"No checkpoint of run {run.id} has the metric '{metric}' (checkpoints.best)."
+            f"{other_metrics(manifests, metric)} Use 'latest' or a name from: jobkit ckpt list {run.id}"
+        )
     return ranked
+
+
+def other_metrics(manifests: Iterable[Manifest], wanted: str) -> str:
+    """The sentences that name the metrics which the saves have in place of the wanted one."""
+    names = sorted({name for manifest in manifests for name in manifest.metrics} - {wanted})
+    return (
+        f"{did_you_mean(wanted, names)} They have: {', '.join(names)}." if names else " They have no other."
+    )
 
 
 def resumable(manifests: Iterable[Manifest]) -> list[Manifest]:

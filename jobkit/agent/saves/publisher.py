@@ -371,7 +371,8 @@ class Publisher:
         if metric and len(saves) > (not at_end) and not any(metric in save.metrics for save in saves):
             self._context.notify(
                 f"No checkpoint has the metric '{metric}' (checkpoints.best), so none is the best and 'keep' "
-                "removes none. Log it at the step of a save, and match that line in metrics.patterns."
+                f"removes none.{choosing.other_metrics(saves, metric)} Name one that is logged at the step of a save, "
+                "and match its line in metrics.patterns."
             )
 
     def _remove(self, remove: Callable[[], object]) -> bool:

@@ -37,7 +37,8 @@ def list_checkpoints(run: str, bucket: str | None, profile: str | None, as_json:
     from jobkit.runstore.choosing import by_merit
 
     handle = jobkit.get_run(run, bucket=bucket, profile=profile, on_notice=say)
-    saves = CheckpointStore(handle.session.storage, handle.run).manifests(say, unconfirmed=True)
+    store = CheckpointStore(handle.session.storage, handle.run)
+    saves = store.manifests(say, unconfirmed=True)
     manifests = [save for save in saves if save.whole]
     best = by_merit(manifests, handle.run.job.checkpoints)[:1]
     if as_json:
@@ -45,11 +46,13 @@ def list_checkpoints(run: str, bucket: str | None, profile: str | None, as_json:
             [{**checkpoint_json(handle.run, manifest), "best": manifest in best} for manifest in manifests]
         )
     elif manifests:
+        # A bare number, as in weights_8.npz, may count anything, so such a save has neither.
+        known = [key for key in ("epoch", "step") if any(getattr(one, key) is not None for one in manifests)]
         rows = (
             [
                 manifest.name + (" (best)" if manifest in best else ""),
                 manifest.id,
-                "-" if manifest.step is None else str(manifest.step),
+                *("-" if getattr(manifest, key) is None else str(getattr(manifest, key)) for key in known),
                 f"{len(manifest.files):,}",
                 format_size(manifest.bytes),
                 format_age(manifest.created),
@@ -57,9 +60,9 @@ def list_checkpoints(run: str, bucket: str | None, profile: str | None, as_json:
             ]
             for manifest in manifests
         )
-        print_table(["name", "id", "step", "files", "size", "saved", "metrics"], rows)
+        print_table(["name", "id", *known, "files", "size", "saved", "metrics"], rows)
     else:
-        say(f"Run {handle.id} has no committed checkpoint.")
+        say(store.why_none())
     unconfirmed = [f"{save.name} ({save.id})" for save in saves if not save.whole]
     if unconfirmed:
         say(f"Kept, but not known to be whole, so used only when named: {', '.join(unconfirmed[:5])}.")
@@ -95,7 +98,7 @@ def verify(run: str, bucket: str | None, profile: str | None, as_json: bool) -> 
     for _, name, problem in () if as_json else checked:
         click.echo(f"damaged  {name}: {problem}" if problem else f"ok       {name}")
     if not checked:
-        say(f"Run {handle.id} has no committed checkpoint.")
+        say(store.why_none())
     exit_unless(bool(checked) and not any(problem for _, _, problem in checked))
 
 

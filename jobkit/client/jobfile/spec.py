@@ -141,7 +141,8 @@ class Checkpoints(Section):
     )
     patterns: Texts = Field(
         list(defaults.CHECKPOINT_PATTERNS),
-        description="The names of the files that hold weights or training state. If set, no others do.",
+        description="The names of the files that hold weights or training state. If set, no others do. Unset, "
+        "`.npz`, `.npy`, `.pkl`, `.h5`, `.bin` and the like count too if named like a model, as `weights_8.npz` is.",
     )
 
 
