@@ -81,7 +81,17 @@ def http_error(url: str, status: int, code: str, message: str) -> StorageError:
     if code in _SIGNATURE_CODES or any(words in message.lower() for words in _SIGNATURE_WORDS):
         return SignatureError(f"{answer} Check the region, or try another JOBKIT_STORAGE_DRIVER.")
     kind = DeniedError if status == 403 and code in ("", "AccessDenied") else RefusedError
-    return kind(f"{answer} {_HINTS.get(code, '')}".rstrip())
+    return kind(f"{answer} {_HINTS.get(code, '') if code else _hint_without_reason(status)}".rstrip())
+
+
+def _hint_without_reason(status: int) -> str:
+    """An answer to HEAD has no body, and a gateway's may have none that can be read."""
+    if status in (401, 403):
+        return (
+            "It gave no reason. Check that the keys are right and current, that they may use this bucket, "
+            "and that the endpoint and the region are the bucket's. `jobkit login` changes them."
+        )
+    return "It gave no reason. Check the endpoint and the region, and any proxy on the way."
 
 
 def changed(url: str) -> ChangedError:
