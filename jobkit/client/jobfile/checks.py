@@ -54,8 +54,10 @@ def check_references(draft: Draft, command: dict[str, list[str]], params: Params
     for key, words in command.items():
         for word in words:
             _check_spelling(word, draft.at(key), anything)
+            _check_dollars(word, draft.at(key), [name for name in VALUES if name not in params])
     used = {name for text, _, _ in texts for name in placeholders(text)}
     _check_params_used(draft, params, used)
+    _check_run_addresses(draft, command, params)
     _check_new_inputs(draft, used)
 
 
@@ -86,6 +88,31 @@ def _check_spelling(word: str, origin: Origin, known: list[str]) -> None:
             raise origin.error(f"{match[0]} is not a placeholder. Write {braced(name)}.")
 
 
+def _check_dollars(word: str, origin: Origin, known: list[str]) -> None:
+    """Catch ${output} and $output as an argument. In a shell's text or Hydra's KEY=VALUE they mean something."""
+    match = re.fullmatch(r"(?:--?[\w.-]+=)?(\$\{(\w+)\}|\$(\w+))(/\S*)?", word)
+    if match and (name := match[2] or match[3]) in known:
+        raise origin.error(f"{match[1]} is not a placeholder. Write {braced(name)}.")
+
+
+def _check_run_addresses(draft: Draft, command: dict[str, list[str]], params: Params) -> None:
+    """Only an input turns run://RUN/latest into a file."""
+    in_inputs = {
+        name for item in draft.spec.inputs.values() if item for name in placeholders(item.source or "")
+    }
+    texts = [(str(value), at) for name, (value, at) in params.items() if f"params.{name}" not in in_inputs]
+    texts += [
+        (word, draft.at(key)) for key, words in command.items() if "jobkit" not in words for word in words
+    ]
+    for text, origin in texts:
+        if match := re.fullmatch(r"(?:[\w.-]+=)?(run://\S+)", text):
+            raise origin.error(
+                f"the script would get '{match[1]}' as text. To go on with that run after mending its code, use "
+                f"`jobkit resume RUN --code .`. To start a new run from its checkpoint, add --input start={match[1]} "
+                f"and write {braced('inputs.start')} here."
+            )
+
+
 def _check_params_used(draft: Draft, params: Params, used: set[str]) -> None:
     in_files = _written_in_files(draft, "params")
     for name, (value, origin) in params.items():
@@ -114,7 +141,10 @@ def _check_new_inputs(draft: Draft, used: set[str]) -> None:
             continue
         origin, hint = draft.at("inputs", name), did_you_mean(name, in_files)
         if draft.spec.declare and in_files:
-            raise origin.error(f"the job has no input '{name}'.{hint} Its inputs are: {', '.join(in_files)}.")
+            raise origin.error(
+                f"the job has no input '{name}'.{hint} Its inputs are: {', '.join(in_files)}. "
+                f"To add one, pass {braced('inputs.' + name)} to the script in 'run'."
+            )
         if hint:
             draft.warn(origin, f"this adds a new input.{hint}")
 
