@@ -133,6 +133,7 @@ def _from_script(script: Path, folder: Path | None, as_json: bool) -> None:
     for finding in drafted.warnings:
         warn(f"{drafted.job.parent / finding.file}:{finding.line}: {finding.message}")
     click.echo(job)
+    say("A sweep ranks by a metric. If the script prints its own, fill in 'metrics.patterns'.")
     say(f"Check the file, then run: {' '.join(['jobkit submit', shlex.quote(job), *drafted.needs])}")
 
 

@@ -35,6 +35,10 @@ _FRAMEWORK = re.compile(r"(torch(vision|audio|[-_]npu)?|(mindspore|tensorflow)([
 _PER_RANK = {"device_id": "local_rank", "local_rank": "local_rank", "rank_id": "rank", "rank": "rank"}
 _PER_RANK |= dict.fromkeys(["device_num", "rank_size", "world_size"], "world_size")
 _PATH_TYPES = ("", "str", "Path", "pathlib.Path")
+_METRICS_SKELETON = [
+    "# Common frameworks' metrics are read as they are. If the script prints its own, describe the line:",
+    r"# metrics: {patterns: ['epoch (?P<step>\d+) loss (?P<loss>\S+)']}",
+]
 _SWITCHES = ("store_true", "store_false", "store_const", "count", "BooleanOptionalAction")
 
 
@@ -199,6 +203,8 @@ def _job_text(outline: _Outline) -> str:
     if buckets := outline.fixed_buckets():
         lines += ["# The script names these buckets. To run without them:", "# url_map:"]
         lines += [f"#   {bucket}: ./{bucket.split('/')[2]}" for bucket in buckets]
+    if not project.uses("jobkit"):
+        lines += _METRICS_SKELETON
     return "\n".join([*lines, *_packages(outline), *_params(outline)]) + "\n"
 
 
