@@ -10,9 +10,16 @@ from typing import TYPE_CHECKING
 import click
 
 import jobkit
-from jobkit.cli.output import INTERRUPTED, exit_unless, print_json, say
+from jobkit.cli.output import INTERRUPTED, exit_unless, print_json, say, warn
 from jobkit.cli.progress import ProgressDisplay
-from jobkit.cli.views import coloured, describe_size, labelled, leading_metrics, show_status
+from jobkit.cli.views import (
+    coloured,
+    describe_missing_metric,
+    describe_size,
+    labelled,
+    leading_metrics,
+    show_status,
+)
 from jobkit.errors import StorageError
 from jobkit.model.states import RunState
 from jobkit.units import count, format_size
@@ -68,7 +75,7 @@ def _follow_sweep(sweep: SweepHandle) -> SweepStatus:
     size = describe_size(len(sweep.runs), sweep.sweep.max_parallel)
     say(f"Submitted {sweep.id} ({size}, {_backend(sweep)}). Ctrl-C stops following; the sweep goes on.")
     said: dict[str, str] = {}
-    told_queued = False
+    told_queued = told_missing = False
     for status in sweep.watch():
         ended = sum(run.done for run in status.runs)
         for run, point in zip(status.runs, status.sweep.points, strict=True):
@@ -83,6 +90,9 @@ def _follow_sweep(sweep: SweepHandle) -> SweepStatus:
             settings = " ".join(f"{key}={value}" for key, value in point.items())
             line = f"[{ended}/{len(status.runs)}] {run.id} ({settings}) {coloured(run.state)}"
             say(f"{line}: {news}" if news else line)
+        if not (told_missing or status.done) and (missing := describe_missing_metric(status)):
+            warn(missing)
+            told_missing = True
     return status
 
 

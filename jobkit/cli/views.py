@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -9,10 +10,12 @@ from typing import TYPE_CHECKING
 import click
 
 import jobkit
-from jobkit.cli.output import print_json, print_table, say, say_next
+from jobkit.cli.output import print_json, print_table, say, say_next, warn
+from jobkit.errors import did_you_mean
 from jobkit.model.missing_module import missing_module
+from jobkit.model.ranking import is_held_out, likely_metric
 from jobkit.model.stacks import RankStack, group_stacks
-from jobkit.model.states import RunState
+from jobkit.model.states import FailureKind, RunState
 from jobkit.units import count, format_duration, format_size
 
 if TYPE_CHECKING:
@@ -91,6 +94,8 @@ def _usage_lines(status: RunStatus) -> list[tuple[str, str]]:
 
 
 def _setting(value: object) -> str:
+    if isinstance(value, str) and re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", value):  # a commit or a digest
+        return value[:12]
     return (
         "nothing" if value is None else ",".join(map(str, value)) if isinstance(value, list) else str(value)
     )
@@ -187,6 +192,16 @@ def _next_for_run(status: RunStatus) -> list[str]:
         return [*(f"status {earlier}" for earlier in status.run.after), *platform, f"resume {run}"]
     if status.cause and missing_module(status.cause):  # a resume would run in the same environment
         return [f"why {run}", f"logs {run}"]
+    if status.cause and status.cause.kind is FailureKind.ERROR and status.run.code_folder:
+        from jobkit.client.schedule.lifecycle import code_flag
+
+        mended = f"resume {run} {code_flag(status.run)}"
+        return [
+            f"why {run}",
+            f"logs {run}",
+            f"{mended}  # once you have mended the code",
+            f"{f'resume {run}':<{len(mended)}}  # with the same code",
+        ]
     pulls = [f"pull {run} out/", *([f"pull {run}:latest out/"] if status.checkpoint else [])]
     return (
         [*pulls, f"logs {run}", *([f"metrics {run}"] if status.metrics else [])]
@@ -202,10 +217,8 @@ def _show_sweep(status: SweepStatus) -> None:
     comparison = status.compare()
     show_comparison(comparison, comparison.metrics[:_LEADING_METRICS])
     failed = [run for run in status.runs if run.state is RunState.FAILED]
-    wanted = status.sweep.by or comparison.by
-    if status.sweep.stop_early and wanted not in comparison.metrics and RunState.SUCCEEDED in status.counts:
-        what = f"'{wanted}'" if wanted else "a score or a loss"
-        say(f"No trial can be stopped early, because none has logged {what}. --by names the metric.")
+    if missing := describe_missing_metric(status):
+        warn(missing)
     for run in failed[:_MOST_REASONS] + [run for run in status.runs if run.hold][:1]:
         click.echo(f"{run.id}: {run.message}")
     told: dict[str, list[str]] = {}
@@ -217,6 +230,26 @@ def _show_sweep(status: SweepStatus) -> None:
     if len(told) > _MOST_REASONS:
         click.echo(f"The runs have {count(len(told) - _MOST_REASONS, 'more notice')}: see each one's status.")
     say_next(_next_for_sweep(status, comparison))
+
+
+def describe_missing_metric(status: SweepStatus) -> str:
+    """Say if the sweep's runs lack the metric that is to judge them, as soon as that is likely."""
+    sweep = status.sweep
+    logged = list(dict.fromkeys(name for run in status.runs for name in run.metrics))
+    wanted = sweep.by or status.runs[0].run.job.checkpoints.best
+    if wanted in logged or not (wanted or (sweep.stop_early and not likely_metric(logged))):
+        return ""
+    # A score may come only after an epoch, so a run that is under way must have logged something like it.
+    is_overdue = wanted and any(is_held_out(name) or name in wanted for name in logged)
+    if not (is_overdue or RunState.SUCCEEDED in status.counts):
+        return ""
+    what, so_far = f"'{wanted}'" if wanted else "a score or a loss", "" if status.done else " so far"
+    news = f"No run has logged {what}{so_far}.{did_you_mean(wanted or '', logged)}"
+    news += f" They have: {', '.join(logged)}." if logged else ""
+    news += " No trial can be stopped early without it." if sweep.stop_early else ""
+    if status.done:
+        return f"{news} To rank by one of them: jobkit compare {status.id} --by METRIC" if logged else news
+    return f"{news} If --by should name another metric, begin again after: jobkit cancel {status.id}"
 
 
 def show_comparison(comparison: Comparison, metrics: Sequence[str]) -> None:
@@ -268,7 +301,8 @@ def _next_for_sweep(status: SweepStatus, comparison: Comparison) -> list[str]:
     if not status.done:
         return [*commands, f"wait {status.id}", f"cancel {status.id}"]
     best = [f"pull {comparison.best.id} out/"] if comparison.best else []
-    best += [f"pull {status.id}:best out/"] if comparison.best and comparison.best.checkpoint else []
+    if comparison.best and comparison.best.checkpoint and not describe_missing_metric(status):
+        best.append(f"pull {status.id}:best out/")
     return [*commands, f"compare {status.id}", f"report {status.id}", *best]
 
 
