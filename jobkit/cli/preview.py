@@ -11,11 +11,11 @@ import yaml
 
 from jobkit.cli.output import print_json, say
 from jobkit.client.schedule.lifecycle import Preview
-from jobkit.model.resolved_job import ResolvedJob
+from jobkit.model.resolved_job import Input, ResolvedJob
 
 
 def show_preview(preview: Preview, as_json: bool) -> None:
-    """Print the job, rank 0's command and the request, as YAML or JSON."""
+    """Print rank 0's command, the job and the request, as YAML or JSON."""
     document = {
         "job": _with_job_file_keys(preview.run.job),
         "command": preview.command,
@@ -26,11 +26,26 @@ def show_preview(preview: Preview, as_json: bool) -> None:
     if as_json:
         print_json(document)
         return
-    readable = {**document, "command": shlex.join(preview.command)}
+    job = preview.run.job
+    defaults = _with_job_file_keys(ResolvedJob("", [], inputs=dict.fromkeys(job.inputs, Input(""))))
+    readable = {
+        "command": shlex.join(preview.command),
+        **{key: document[key] for key in ("backend", "after") if document[key]},
+        "job": _without_defaults(_with_job_file_keys(job), defaults),
+        "request": preview.request,
+    }
     click.echo(
         yaml.dump(readable, Dumper=_Readable, allow_unicode=True, sort_keys=False, width=1 << 20), nl=False
     )
-    say("Dry run: nothing was written.")
+    say("Dry run: nothing was written. Keys at their defaults are left out; --json has them all.")
+
+
+def _without_defaults(keys: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_defaults(value, defaults[key]) if isinstance(defaults.get(key), dict) else value
+        for key, value in keys.items()
+        if key not in defaults or value != defaults[key]
+    }
 
 
 def _with_job_file_keys(job: ResolvedJob) -> dict[str, Any]:

@@ -22,6 +22,12 @@ from jobkit.storage.settings import StorageSettings, variable
 _ENDPOINT = re.compile(r"https?://([\w.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?", re.ASCII)
 _LOGIN_OPTIONS = ("endpoint", "project_id", "workspace", "pool", "flavor", "image", "engine")
 _REGION_IN_HOST = re.compile(r"(?:modelarts|obs)\.([a-z]{2}(?:-[a-z]+)+(?:-\d+)?)\.")
+_WHERE_TO_FIND = {
+    "flavor": "`jobkit flavors`",
+    "engine": "`jobkit engines`",
+    "image": "the SWR console",
+    **dict.fromkeys(["pool", "workspace", "project_id"], "Huawei's console"),
+}
 
 _USER_AGENT = "huaweicloudsdkcore.http.user_agent"
 
@@ -134,6 +140,10 @@ def check_login(
     options: Mapping[str, Any], settings: StorageSettings, given: Mapping[str, str], is_default: bool
 ) -> None:
     """Raise UsageError unless the settings locate OBS, and ModelArts too if it is the default backend."""
+    for name, source in _WHERE_TO_FIND.items():
+        if re.fullmatch(r"(<.*>|\$?[A-Z_]+|ORG/NAME:TAG)", given.get(name, "")):
+            flag = f"--{name.replace('_', '-')}"
+            raise UsageError(f"{flag} {given[name]} is a placeholder. Give a real one, from {source}.")
     for endpoint in filter(None, (options.get("endpoint"), settings.endpoint)):
         _checked_endpoint(endpoint)
     if is_default and not options.get("endpoint"):

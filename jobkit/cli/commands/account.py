@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -68,6 +69,7 @@ def log_in(file: Path | None, link: bool, profile: str | None, as_json: bool, **
     """
     from jobkit.client.config import login
     from jobkit.client.config.destination import choose_backend
+    from jobkit.client.config.folders import default_bucket
     from jobkit.client.config.profiles import DEFAULT, profile_name, profile_path
     from jobkit.storage.keys import read_keys
     from jobkit.storage.settings import keys_in_variables
@@ -93,6 +95,10 @@ def log_in(file: Path | None, link: bool, profile: str | None, as_json: bool, **
         print_json({"profile": name, "path": str(path), "backend": backend})
     else:
         click.echo(f"Saved {path}")
+    if new.bucket and new.bucket != saved.get("bucket"):
+        earlier = shlex.quote(str(saved.get("bucket") or default_bucket()))
+        say(f"Runs are now stored in {new.bucket}, even with --backend local, and `jobkit list` looks there.")
+        say(f"For your earlier runs, or to keep a new one where those are, add: --bucket {earlier}")
     _say_what_follows(backend, "" if name == DEFAULT else f" --profile {name}")
 
 
