@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 WINDOWS = sys.platform == "win32"
 LINUX = sys.platform == "linux"
+SET_VARIABLE = '$env:{0}="..." in PowerShell, or set {0}=... in cmd' if WINDOWS else "export {}=..."
 HAS_MODES = not WINDOWS  # Windows makes up a file's permissions from its name
 
 # Without this flag for `os.open`, Windows changes line ends and takes Ctrl-Z for the end of the file.
@@ -81,6 +82,16 @@ if sys.platform != "win32":
     def host_name() -> str:
         return os.uname().nodename
 
+    def make_private(path: str) -> None:
+        """Let no other user open a file."""
+        os.chmod(path, 0o600)
+
+    def quote(word: str) -> str:
+        """Spell a word of a suggested command so that the user's shell takes it as it is."""
+        import shlex
+
+        return shlex.quote(word)
+
     def home_folders() -> list[str]:
         """Return the home folders of the people who use this machine."""
         import pwd
@@ -121,6 +132,7 @@ else:
     _FOLDERS_TOO, _FAIL_AT_ONCE, _EXCLUSIVE, _SYNCHRONIZE = 1 << 25, 1, 2, 1 << 20
     _ACCESS_DENIED, _LOCK_VIOLATION, _STILL_RUNNING = 5, 33, 258
     _BUSY_SECONDS = 5.0
+    _ACCESS_RULES, _OWNER_AND_SYSTEM = 4, "D:P(A;;FA;;;OW)(A;;FA;;;SY)"  # and nothing from the folder
 
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
     _kernel.CreateFileW.restype = _kernel.OpenProcess.restype = HANDLE
@@ -218,6 +230,17 @@ else:
 
     def host_name() -> str:
         return socket.gethostname()
+
+    def make_private(path: str) -> None:
+        security, rules = ctypes.WinDLL("advapi32", use_last_error=True), HANDLE()
+        parse = security.ConvertStringSecurityDescriptorToSecurityDescriptorW
+        if not parse(_OWNER_AND_SYSTEM, 1, ctypes.byref(rules), None):
+            raise ctypes.WinError(ctypes.get_last_error())
+        security.SetFileSecurityW(path, _ACCESS_RULES, rules)  # some disks have no permissions
+        _kernel.LocalFree(rules)
+
+    def quote(word: str) -> str:
+        return word if all(one.isalnum() or one in "_./:-" for one in word) else f'"{word}"'
 
     def home_folders() -> list[str]:
         return [os.path.expanduser("~")]
