@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[2]
@@ -49,6 +50,15 @@ def local_path(text: str, folder: Path) -> Path:
     if "\\" in text and not os.path.lexists(path):
         path = os.path.join(folder, os.path.expanduser(text.replace("\\", "/")))
     return Path(os.path.abspath(path))
+
+
+def slashed_pattern(pattern: str) -> str:
+    """Read a pattern's backslashes as Windows means them, except where they escape a space, a bracket, # or !."""
+    if "\\" not in pattern or "/" in pattern:
+        return pattern
+    return re.sub(
+        r"(?<![^!])\./", "/", re.sub(r"(\\[][ #!\\]|^\\[*?])|\\", lambda match: match[1] or "/", pattern)
+    )
 
 
 def _home() -> Path | None:

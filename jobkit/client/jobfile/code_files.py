@@ -6,6 +6,7 @@ pathspec matches both, and so gives other answers once a pattern starts with "!"
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import subprocess
@@ -16,6 +17,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from jobkit.client.config.folders import slashed_pattern
 from jobkit.errors import UsageError
 from jobkit.staging.options import glob_to_regex
 from jobkit.storage.text_files import read_text, require_decoded
@@ -28,6 +30,8 @@ KEY_FILE = re.compile(
 )
 _OWN_IGNORE_FILE = ".jobkitignore"
 _GIT_TIMEOUT = 60
+_LONGEST_LINK = 1024
+_MOST_LINKS = 40  # in one path, as Linux allows
 
 
 class _Pattern(NamedTuple):
@@ -44,11 +48,15 @@ class _IgnoreFile:
         self.path = path
         self._folder = folder  # where its patterns start
         self.patterns: list[_Pattern] = []
-        for number, line in enumerate(read_text(path).split("\n") if os.path.isfile(path) else [], 1):
+        lines = read_text(path).split("\n") if os.path.isfile(path) else []
+        # On a disk that ignores case, git does so too.
+        flags = re.IGNORECASE if lines and os.path.exists(path.with_name(path.name.upper())) else 0
+        for number, line in enumerate(lines, 1):
             if not line.startswith("#"):
                 require_decoded(line, f"{path}:{number}")
                 with suppress(re.error):  # git too passes over a malformed line
-                    self.patterns.append(_pattern(line))
+                    is_own = path.name == _OWN_IGNORE_FILE
+                    self.patterns.append(_pattern(slashed_pattern(line) if is_own else line, flags))
 
     def ignores(self, path: Path, is_folder: bool) -> bool | None:
         """Give the verdict of the last pattern that names `path`, or None if none does."""
@@ -67,11 +75,13 @@ class _IgnoreFile:
         return "/".join(path.parts[len(self._folder.parts) :])
 
 
-def _pattern(line: str) -> _Pattern:
+def _pattern(line: str, flags: int) -> _Pattern:
     line = re.sub(r"(?<!\\) +$", "", line)
     text = line.removeprefix("!").removesuffix("/")
     glob = re.sub(r"(?<=[^/])\*\*+|\*\*+(?=[^/])", "*", text)  # "**" is special only as a whole segment
-    regex = re.compile(glob_to_regex(glob.removeprefix("/") if "/" in glob else f"**/{glob}"), re.DOTALL)
+    regex = re.compile(
+        glob_to_regex(glob.removeprefix("/") if "/" in glob else f"**/{glob}"), re.DOTALL | flags
+    )
     return _Pattern(text, regex, ignores=not line.startswith("!"), folders_only=line.endswith("/"))
 
 
@@ -87,6 +97,13 @@ class _Checkout:
 
     def tracks_inside(self, folder: Path) -> bool:
         return folder.relative_to(self._top).as_posix() in self._folders
+
+    def recorded(self, path: Path) -> tuple[str, str]:
+        """Return the mode and the object's id that git has for a file, or blanks."""
+        with suppress(UsageError):  # git is not needed to submit a checkout
+            return self._files.get(path.relative_to(self._top).as_posix(), ("", ""))
+        self._files = {}
+        return "", ""
 
     def exclude_files(self) -> tuple[_IgnoreFile, ...]:
         """Return the repository's info/exclude and the user's global ignore file, in git's order."""
@@ -121,15 +138,61 @@ class _Checkout:
         return {name[: slash.start()] for name in self._files for slash in re.finditer("/", name)}
 
     @cached_property
-    def _files(self) -> set[str]:
+    def _files(self) -> dict[str, tuple[str, str]]:
         problem = f"Cannot ask git which files it tracks in {self._top}, so some might not be shipped"
         try:
-            answer = self._git("ls-files", "-z")
+            answer = self._git("ls-files", "--stage", "-z")
         except (OSError, subprocess.TimeoutExpired) as error:
             raise UsageError(f"{problem}: {error}. Make sure that `git ls-files` works there.") from error
         if answer.returncode and b"not a git repository" not in answer.stderr:  # as in a copied submodule
             raise UsageError(f"{problem}. It says: {answer.stderr.decode(errors='replace').strip()}")
-        return set(os.fsdecode(answer.stdout).split("\0"))
+        entries = re.findall(r"(\d+) (\w+) \d\t([^\0]+)", os.fsdecode(answer.stdout))
+        return {name: (mode, blob) for mode, blob, name in entries}
+
+
+class Git:
+    """What only git knows of a checkout made on Windows: execute bits, and links that became small files."""
+
+    def __init__(self) -> None:
+        self._checkouts: dict[Path, _Checkout | None] = {}
+
+    def is_executable(self, path: Path) -> bool:
+        return self._recorded(path)[0] == "100755"
+
+    def resolve(self, path: Path) -> Path:
+        """Follow the links in a path, those that are files here too."""
+        path = Path(os.path.realpath(path))
+        for _ in range(_MOST_LINKS):
+            found = next((one for one in (path, *path.parents) if os.path.exists(one)), path)
+            target = self._link_in(found)
+            if target is None:
+                break
+            path = Path(os.path.realpath(found.parent / target / path.relative_to(found)))
+        return path
+
+    def _link_in(self, path: Path) -> str | None:
+        with suppress(OSError):
+            if path.is_file() and 0 < path.stat().st_size < _LONGEST_LINK:
+                text = path.read_bytes()
+                mode, blob = ("", "") if b"\n" in text else self._recorded(path)
+                digest = hashlib.sha1 if len(blob) == 40 else hashlib.sha256
+                if mode == "120000" and digest(b"blob %d\0%b" % (len(text), text)).hexdigest() == blob:
+                    return os.fsdecode(text)
+        return None
+
+    def _recorded(self, path: Path) -> tuple[str, str]:
+        checkout = self._checkout_of(path.parent)
+        return checkout.recorded(path) if checkout else ("", "")
+
+    def _checkout_of(self, folder: Path) -> _Checkout | None:
+        if folder not in self._checkouts:
+            if os.path.exists(folder / ".git"):
+                self._checkouts[folder] = _Checkout(folder)
+            else:
+                self._checkouts[folder] = (
+                    None if folder == folder.parent else self._checkout_of(folder.parent)
+                )
+        return self._checkouts[folder]
 
 
 @dataclass(frozen=True)
@@ -192,8 +255,8 @@ def why_left_out(root: Path, relative: Path) -> str | None:
         is_folder = depth < len(relative.parts)
         if _never_shipped(path, is_folder):
             return f"{part} is always left out."
-        if is_folder and path.is_symlink():
-            inside = path.resolve().is_relative_to(root.resolve())
+        if is_folder and (path.is_symlink() or path.is_file()):
+            inside = Git().resolve(path).is_relative_to(root.resolve())
             return None if inside else f"{part} links to a folder outside the code. Move it inside."
         ignored_by = rules.ignoring(path, is_folder)
         if ignored_by and not (is_folder and rules.reach_into(path, ignored_by)):

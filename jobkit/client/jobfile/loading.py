@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from jobkit.client.config.folders import entrypoints_dir, templates_dir
+from jobkit.client.config.folders import entrypoints_dir, slashed_pattern, templates_dir
 from jobkit.client.config.validation import backend_options, require_backend
 from jobkit.client.config.yaml_tree import Origin, Text, Tree
 from jobkit.client.jobfile.checks import check_references, refuse_secrets
@@ -23,6 +23,7 @@ from jobkit.client.jobfile.layers import (
     merged,
     read_layers,
 )
+from jobkit.client.jobfile.node_paths import with_node_paths
 from jobkit.client.jobfile.params import over_preset, resolve_params, resolve_style
 from jobkit.client.jobfile.platform_variables import with_platform_variables
 from jobkit.client.jobfile.run_line import (
@@ -74,6 +75,7 @@ def load_job(
     resolved = _resolve(draft, own_name or _default_name(path))
     code = resolve_code(draft)
     resolved = dataclasses.replace(resolved, run=with_checked_script(resolved.run, code, draft))
+    resolved = with_node_paths(resolved, code, draft)
     check_start_args_arrive(resolved, code, draft)
     reader = ScriptReader(lambda script: read_script(code, script) if code else None, {})
     resolved = with_launchers(resolved, reader, draft)
@@ -97,10 +99,10 @@ def override_job(
         raise draft.at("code").error(
             "the run has its recorded code. Submit anew, or use `jobkit resume --code`."
         )
-    resolved = _resolve(draft, draft.spec.name or job.name)
+    resolved = with_node_paths(_resolve(draft, draft.spec.name or job.name), code, draft)
     check_start_args_arrive(resolved, code, draft)
     if code:
-        with_checked_script(resolved.run, code, draft)
+        resolved = dataclasses.replace(resolved, run=with_checked_script(resolved.run, code, draft))
         reader = ScriptReader(lambda script: read_script(code, script), {})
     else:
         reader = ScriptReader(lambda script: None, (job.written or Written()).scripts)
@@ -174,7 +176,7 @@ def _resolve(draft: Draft, name: str) -> ResolvedJob:
         launch=spec.launch,
         resources=resolved_job.Resources(**dict(spec.resources)),
         outputs=resolve_outputs(draft),
-        ignore_outputs=spec.ignore_outputs,
+        ignore_outputs=[slashed_pattern(pattern) for pattern in spec.ignore_outputs],
         params={key: value for key, (value, _) in params.items()},
         param_style=resolve_style(draft, params),
         env=spec.env,
@@ -198,6 +200,7 @@ def _resolve(draft: Draft, name: str) -> ResolvedJob:
 
 def _checkpoints(draft: Draft) -> resolved_job.Checkpoints:
     checkpoints = resolved_job.Checkpoints(**dict(draft.spec.checkpoints))
+    checkpoints = dataclasses.replace(checkpoints, patterns=list(map(slashed_pattern, checkpoints.patterns)))
     if checkpoints.best and not checkpoints.goal:
         return dataclasses.replace(checkpoints, goal=default_goal(checkpoints.best))
     return checkpoints

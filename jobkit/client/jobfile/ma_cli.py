@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from jobkit.client.config.folders import local_path
 from jobkit.client.config.yaml_tree import Origin, Text, Tree, locate
 from jobkit.errors import did_you_mean
 
@@ -109,7 +110,7 @@ class _Translation:
         self._set("code-dir", ("code",), code if local else None)
         if code and not local:
             self._set("code-dir", ("inputs", CODE_INPUT), _obs_url(code).rstrip("/") + "/")
-        folder = posixpath.basename(os.path.abspath(self._file.folder / code) if local else code.rstrip("/"))
+        folder = local_path(code, self._file.folder).name if local else posixpath.basename(code.rstrip("/"))
         command = self._command(key, code, folder)
         script = " && ".join([*self._layout(folder, bool(local), bool(code)), command])
         source = f"${{{{inputs.{CODE_INPUT}}}}}" if code and not local else "ma-cli"
@@ -120,7 +121,7 @@ class _Translation:
         )
         self._launch(key)
         if local:
-            self._packages(self._file.folder / code, command)
+            self._packages(local_path(code, self._file.folder), command)
 
     def _packages(self, code: Path, command: str) -> None:
         found = [path.relative_to(code).as_posix() for path in code.rglob(PIP_REQUIREMENTS)]
@@ -133,11 +134,12 @@ class _Translation:
             for root in filter(None, (JOB_DIR, str(self._source.get("local-code-dir", "")).rstrip("/"))):
                 command = command.replace(root, "${MA_JOB_DIR}")
             return f'{{ {command} "$@"\n}}'
-        boot_file, prefix = _obs_url(self._text(key)), _obs_url(code).rstrip("/") + "/"
+        boot_file, prefix = (_obs_url(path.replace("\\", "/")) for path in (self._text(key), code))
+        prefix = prefix.rstrip("/") + "/"
         inner = posixpath.normpath(boot_file.removeprefix(prefix))
         if not code or "://" in boot_file.removeprefix(prefix) or inner.startswith(("/", "../")):
             raise self._at(key).error("'boot-file' must be a file inside 'code-dir'.")
-        if "://" not in prefix and not os.path.isfile(self._file.folder / code / inner):
+        if "://" not in prefix and not os.path.isfile(local_path(code, self._file.folder) / inner):
             raise self._at(key).error(f"'{inner}' is not in the code folder {self._file.folder / code}.")
         return f'exec python "$MA_JOB_DIR"/{shlex.quote(f"{folder}/{inner}")} "$@"'
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
+from contextlib import suppress
 from pathlib import Path
 
-from jobkit.client.jobfile.code_files import why_left_out
+from jobkit.client.jobfile.code_files import Git, why_left_out
 from jobkit.client.jobfile.layers import Draft
-from jobkit.client.jobfile.shell_scripts import read_script, shell_source
+from jobkit.client.jobfile.node_paths import ON_A_DRIVE, in_code_folder
+from jobkit.client.jobfile.shell_scripts import SHEBANG, as_utf8, read_script, shell_source
 from jobkit.errors import did_you_mean
 from jobkit.model.command import PLACEHOLDER, placeholders, places_start_args
 from jobkit.model.resolved_job import ResolvedJob
@@ -25,6 +28,7 @@ _READS_ARGUMENTS = re.compile(
     r"\$\{?[@*#1-9]|\bgetopts\b|^\s*(source|\.)\s|\bfor \w+\s*(;|$|do\b)", re.MULTILINE
 )
 _INTERPRETER = re.compile(r"python[\d.]*|bash|sh")
+_WINDOWS_PROGRAM = re.compile(r"(?i)[^/].*(\.(exe|bat|cmd|ps1)|\\python[\d.]*)|py")
 _USE_A_SHELL = "Put the commands in a script and write `run: bash train.sh`, or use `bash -c '...'`."
 
 
@@ -59,18 +63,19 @@ def check_start_args_arrive(job: ResolvedJob, code: Path | None, draft: Draft) -
 
 
 def with_checked_script(words: list[str], code: Path | None, draft: Draft) -> list[str]:
-    """Refuse a script that will not be on the node, and respell a Windows path to it."""
+    """Refuse a script that will not be on the node, and spell the command so that Linux starts it."""
     index = script_index(words)
     if index is None:
         return words
-    script, origin = words[index].replace("\\", "/"), draft.at("run")
+    script, origin = words[index], draft.at("run")
     if code is None:
         raise origin.error(f"'{script}' will not be on the node, since 'code' is null. Set 'code: .'.")
-    if os.path.normpath(script).startswith(f"..{os.sep}"):
+    script = in_code_folder(script, code)
+    if posixpath.normpath(script).startswith("../") or ON_A_DRIVE.fullmatch(script):
         raise origin.error(
             f"'{script}' is outside the code folder {code}. Set 'code' to a folder that holds it."
         )
-    path = code / script
+    path = Git().resolve(code / script)
     if not os.path.exists(path):
         raise origin.error(
             f"'{script}' is not in the code folder {code}.{_suggest(script, code, origin.folder)}"
@@ -80,11 +85,16 @@ def with_checked_script(words: list[str], code: Path | None, draft: Draft) -> li
     if index == 0 and "/" not in script:
         program = "python" if script.endswith(".py") else "bash"
         raise origin.error(f"'{script}' is not a program on the PATH. Write `{program} {script}`.")
-    if index == 0 and not os.access(path, os.X_OK):
-        raise origin.error(
-            f"'{script}' is not executable. Run `chmod +x` on it, or name its interpreter first."
-        )
-    return [*words[:index], script, *words[index + 1 :]]
+    return [*(words[:index] or _interpreter(path, script)), script, *words[index + 1 :]]
+
+
+def _interpreter(path: Path, script: str) -> list[str]:
+    """Windows and shells start a script that has no #! line, and Linux itself does not."""
+    with suppress(OSError), path.open("rb") as file:  # packing the code reports what cannot be read
+        head = as_utf8(file.read(1024))
+        if not (SHEBANG.match(head) or b"\0" in head):
+            return ["python" if script.endswith(".py") else "bash"]
+    return []
 
 
 def script_index(words: list[str]) -> int | None:
@@ -97,7 +107,7 @@ def script_index(words: list[str]) -> int | None:
     word = words[index] if index < len(words) else "-"
     if word.startswith(("-", "/", "~")) or placeholders(word):
         return None
-    return index if word.endswith((".py", ".sh")) or word.startswith("./") else None
+    return index if word.lower().endswith((".py", ".sh")) or word.startswith(("./", ".\\")) else None
 
 
 def _split(line: str, key: str, draft: Draft) -> list[str]:
@@ -108,6 +118,8 @@ def _split(line: str, key: str, draft: Draft) -> list[str]:
     new_line = False
     for piece in _PIECE.finditer(line.strip() + " "):
         kind = piece.lastgroup or ""
+        if piece["escaped"] == " " and "\\" in bare:  # Tab ends a folder with a backslash, as in .\data\
+            word, kind = f"{word}\\", "gap"
         if kind != "gap":
             text = re.sub(r'\\(["\\$])', r"\1", piece[kind]) if kind == "double" else piece[kind]
             word = (word or "") + text
@@ -155,6 +167,11 @@ def _check_program(words: list[str]) -> None:
         raise ValueError("is required. Add a line such as `run: python train.py`.")
     if assignment := re.match(r"([A-Za-z_]\w*)=", words[0]):
         raise ValueError(f"is started with no shell. Set {assignment[1]} under 'env:' instead.")
+    if _WINDOWS_PROGRAM.fullmatch(words[0]):
+        raise ValueError(
+            f"starts '{words[0]}', a program for Windows, and the nodes run Linux. "
+            "Write a command such as `python train.py` or `bash train.sh`."
+        )
     if words[0] in _SHELL_WORDS:
         raise ValueError(f"is started with no shell, so '{words[0]}' would not work. {_USE_A_SHELL}")
 

@@ -108,7 +108,7 @@ def _write_text_lines(folder: Path) -> None:
         part = folder / ("val" if index % 8 == 0 else "train")
         part.mkdir(parents=True, exist_ok=True)
         picture.save(part / f"img_{index:04d}.png")
-        (part / f"gt_img_{index:04d}.txt").write_text("".join(labels), encoding="utf-8")
+        (part / f"gt_img_{index:04d}.txt").write_text("".join(labels), "utf-8", newline="\n")
 
 
 def _draw_shapes(pen: ImageDraw.ImageDraw, chance: random.Random, dark: bool) -> None:
@@ -155,8 +155,8 @@ def _write_dates(folder: Path) -> None:
         date = datetime.date(1950, 1, 1) + datetime.timedelta(offset)
         parts = {"day": date.day, "month": date.month, "name": _MONTHS[date.month - 1], "year": date.year}
         lines.append(f"{chance.choice(_SPELLINGS).format(**parts)}\t{date.isoformat()}\n")
-    (folder / "train.tsv").write_text("".join(lines[200:]), encoding="utf-8")
-    (folder / "val.tsv").write_text("".join(lines[:200]), encoding="utf-8")
+    (folder / "train.tsv").write_text("".join(lines[200:]), "utf-8", newline="\n")
+    (folder / "val.tsv").write_text("".join(lines[:200]), "utf-8", newline="\n")
 
 
 def _write_python_docs(folder: Path) -> None:
@@ -170,9 +170,9 @@ def _write_python_docs(folder: Path) -> None:
         json.dumps({"text": "\n".join(paragraphs[start : start + _PARAGRAPHS_IN_A_DOCUMENT])}) + "\n"
         for start in range(0, len(paragraphs), _PARAGRAPHS_IN_A_DOCUMENT)
     ]
-    (folder / "val.jsonl").write_text("".join(lines[::10]), encoding="utf-8")
+    (folder / "val.jsonl").write_text("".join(lines[::10]), "utf-8", newline="\n")
     del lines[::10]
-    (folder / "train.jsonl").write_text("".join(lines), encoding="utf-8")
+    (folder / "train.jsonl").write_text("".join(lines), "utf-8", newline="\n")
 
 
 def _is_prose(part: str) -> bool:
@@ -189,7 +189,7 @@ def _write_docstrings(folder: Path) -> None:
         bodies = {summary: body for file in files for summary, body in _docstrings(file)}
         chosen = random.Random(0).sample(sorted(bodies), min(count, len(bodies)))
         lines = (json.dumps({"source": bodies[summary], "target": summary}) + "\n" for summary in chosen)
-        (folder / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
+        (folder / f"{name}.jsonl").write_text("".join(lines), "utf-8", newline="\n")
 
 
 def _docstrings(file: Path) -> Iterator[tuple[str, str]]:

@@ -6,13 +6,16 @@ that no condition can change.
 
 from __future__ import annotations
 
+import codecs
 import dataclasses
 import itertools
 import os
+import posixpath
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from jobkit.client.jobfile.code_files import Git
 from jobkit.model.launchers import ASSIGNMENT, SHELLS, VARIABLES, find_call, program_index
 from jobkit.model.resolved_job import LauncherUse
 
@@ -21,6 +24,8 @@ MAX_DEPTH = 4  # of scripts that start scripts
 MAX_USES = 100
 MAX_COMMANDS = 10_000  # of one script
 MAX_WORDS = 500  # of one command
+
+SHEBANG = re.compile(rb"#![ \t]*(/|python|(ba)?sh\b)")  # some data files start with #! too
 
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*\""""
 _TOKEN = re.compile(
@@ -36,16 +41,25 @@ _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?:\[[@*]\])?\})")
 _OWN_FOLDER = re.compile(r"""\$\(dirname "?\$\{?(0|BASH_SOURCE(\[0\])?)\}?"?\)""")
 _OPENERS, _CLOSERS = ("if", "case", "for", "while", "until", "{"), ("fi", "esac", "done", "}")
 _PREFIXES = ("then", "else", "elif", "do", "!", "eval", "export", "local", "readonly", "declare")
+KEYWORDS = (*_OPENERS, *_CLOSERS, *_PREFIXES)
 _CONSTANT = re.compile(r"[^$`]*")
+
+
+def as_utf8(script: bytes) -> bytes:
+    """Drop a script's byte-order mark. PowerShell writes UTF-16, which no shell reads."""
+    if script.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return script.decode("utf-16", "replace").encode()
+    return script.removeprefix(codecs.BOM_UTF8)
 
 
 def read_script(code: Path, name: str) -> str | None:
     """Return the text of a shell script in the code folder, or None if there is no such script."""
-    if not os.path.isfile(code / name):
+    path = Git().resolve(code / name)
+    if not os.path.isfile(path):
         return None
     try:
-        with open(code / name, "rb") as file:
-            text = file.read(MAX_SCRIPT_BYTES).decode(errors="replace")
+        with open(path, "rb") as file:
+            text = as_utf8(file.read(MAX_SCRIPT_BYTES)).decode(errors="replace")
     except OSError:
         return None  # packing the code reports it
     other_language = not re.match(r"#!.*\b(ba|da|z)?sh\b", text) and (text.startswith("#!") or "\0" in text)
@@ -55,7 +69,7 @@ def read_script(code: Path, name: str) -> str | None:
 def shell_source(words: list[str]) -> tuple[str | None, str | None]:
     """Return the text that a command gives to `bash -c`, and the script file that it starts. One at least is None."""
     program, *rest = words[program_index(words) :] or [""]
-    if os.path.basename(program) not in (*SHELLS, "source", "."):
+    if posixpath.basename(program) not in (*SHELLS, "source", "."):
         return None, _in_code(program) if "/" in program else None
     previous = ""
     for word in rest:
@@ -68,8 +82,8 @@ def shell_source(words: list[str]) -> tuple[str | None, str | None]:
 
 
 def _in_code(path: str) -> str | None:
-    path = os.path.normpath(re.sub(r"^\$\{\{ *code *\}\}/", "", path.replace("\\", "/")))
-    return None if os.path.isabs(path) or path.startswith("..") or "$" in path else path
+    path = posixpath.normpath(re.sub(r"^\$\{\{ *code *\}\}/", "", path.replace("\\", "/")))
+    return None if posixpath.isabs(path) or path.startswith("..") or "$" in path else path
 
 
 class ScriptReader:
@@ -92,7 +106,7 @@ class ScriptReader:
         if inline is not None:
             return self._uses_in_text(inline, lambda line: place or "'run'", cwd, depth + 1)
         # The working folder is only what the last plain `cd` suggests, so the code folder is tried too.
-        for name in [os.path.normpath(os.path.join(cwd, path)), path] if path else []:
+        for name in [posixpath.normpath(posixpath.join(cwd, path)), path] if path else []:
             if name in self.scripts or self._add_script(name, cwd, depth + 1):
                 return self.scripts[name]
         return []
@@ -101,7 +115,7 @@ class ScriptReader:
         text = self._read(name)
         if text is None:
             return False
-        text = _OWN_FOLDER.sub(lambda _: os.path.dirname(name) or ".", text)
+        text = _OWN_FOLDER.sub(lambda _: posixpath.dirname(name) or ".", text)
         self.scripts[name] = []  # it may start itself
         self.scripts[name] = self._uses_in_text(text, lambda line: f"{name}:{line}", cwd, depth)
         return True
@@ -113,8 +127,8 @@ class ScriptReader:
         known: dict[str, str] = {}
         possible: dict[str, str] = {}  # each variable's last value, even if a condition decides on it
         level = 0
-        for line, operator, written in itertools.islice(_commands(text), MAX_COMMANDS):
-            while written and written[0] in (*_OPENERS, *_CLOSERS, *_PREFIXES):
+        for line, operator, written in itertools.islice(simple_commands(text), MAX_COMMANDS):
+            while written and written[0] in KEYWORDS:
                 level = max(0, level + (written[0] in _OPENERS) - (written[0] in _CLOSERS))
                 written = written[1:]
             if written[:1] == ["function"] and written[-1] == "{":
@@ -135,7 +149,7 @@ class ScriptReader:
                 variables, conditional = stated | use.variables, use.conditional or level > 0
                 uses.append(dataclasses.replace(use, variables=variables, conditional=conditional))
             if words[:1] == ["cd"]:
-                cwd = _in_code(os.path.join(cwd, words[-1])) or "."
+                cwd = _in_code(posixpath.join(cwd, words[-1])) or "."
             elif words[:1] in (["source"], ["."]):
                 known.clear()  # the other file may set any of them
             elif words[1:2] == ["in"] or words[:1] in (["read"], ["unset"]):  # `for` was taken off above
@@ -159,7 +173,7 @@ class ScriptReader:
         return _VARIABLE.sub(fill, unquoted.replace("\\\n", " "))
 
 
-def _commands(text: str) -> Iterator[tuple[int, str, list[str]]]:
+def simple_commands(text: str) -> Iterator[tuple[int, str, list[str]]]:
     """Yield each simple command's line, the operator before it, and its words as written."""
     position, line, first_line = 0, 1, 1
     words: list[str] = []

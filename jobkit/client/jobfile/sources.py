@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 from pathlib import Path
 
-from jobkit.client.config.folders import local_path
+from jobkit.client.config.folders import local_path, slashed_pattern
 from jobkit.client.config.yaml_tree import Origin
 from jobkit.client.jobfile.hub import parse_hub_url
 from jobkit.client.jobfile.layers import Draft
+from jobkit.client.jobfile.node_paths import ON_A_DRIVE
 from jobkit.client.jobfile.samples import load_sample
 from jobkit.client.jobfile.spec import Input
 from jobkit.errors import UsageError, did_you_mean
@@ -42,7 +44,8 @@ def resolve_inputs(draft: Draft, job: resolved_job.ResolvedJob) -> dict[str, res
         other = variables.setdefault(name.upper().replace("-", "_"), name)
         if other != name:
             raise origin.error(f"the inputs '{other}' and '{name}' would share one variable. Rename one.")
-        inputs[name] = resolved_job.Input(**{**item.model_dump(), "source": source})
+        patterns = {key: list(map(slashed_pattern, getattr(item, key))) for key in ("include", "exclude")}
+        inputs[name] = resolved_job.Input(**{**item.model_dump(), **patterns, "source": source})
     return inputs
 
 
@@ -59,7 +62,7 @@ def resolve_url_map(draft: Draft) -> dict[str, str]:
             if not re.fullmatch(r"(?i)(obs|s3)://[^/]+.*|file://.+", prefix):
                 raise UsageError(f"'{prefix}' names no bucket. Write the start of a URL, as in obs://lab/.")
             is_final = PLACEHOLDER.match(target) or _scheme(target, BUCKET_SCHEMES)
-            url_map[prefix] = target if is_final else str(_path(target, origin))
+            url_map[prefix] = target if is_final else _shared_path(target, origin)
         except UsageError as error:
             raise origin.error(f"'url_map': {error}") from None
     return url_map
@@ -68,9 +71,12 @@ def resolve_url_map(draft: Draft) -> dict[str, str]:
 def resolve_outputs(draft: Draft) -> list[str]:
     """Check the folders of `outputs`, each of which is shipped under its last segment."""
     names: dict[str, str] = {}
-    for index, folder in enumerate(draft.spec.outputs):
-        origin, path = draft.at("outputs", index), os.path.normpath(folder)
-        name = os.path.basename(path)
+    folders = [folder.replace("\\", "/") for folder in draft.spec.outputs]
+    for index, folder in enumerate(folders):
+        origin, path = draft.at("outputs", index), posixpath.normpath(folder)
+        name = posixpath.basename(path)
+        if ON_A_DRIVE.fullmatch(written := draft.spec.outputs[index]):
+            raise origin.error(f"'outputs' lists folders on the node, and '{written}' is a Windows path.")
         if "://" in folder:
             raise origin.error(f"'outputs' lists folders on the node, and '{folder}' is a URL.")
         if name in ("", ".", "..", "~") or path in ("/cache", "/tmp"):
@@ -78,14 +84,14 @@ def resolve_outputs(draft: Draft) -> list[str]:
                 f"'outputs': '{folder}' holds more than results. Name the folder that the script writes them to."
             )
         for other in names.values():
-            if os.path.basename(other) == name:
+            if posixpath.basename(other) == name:
                 raise origin.error(f"'outputs': '{other}' and '{folder}' would both be shipped as '{name}'.")
             if f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/"):
                 raise origin.error(
                     f"'outputs': one of '{other}' and '{folder}' is inside the other. Keep one."
                 )
         names[name] = path
-    return draft.spec.outputs
+    return folders
 
 
 def resolve_code(draft: Draft) -> Path | None:
@@ -114,10 +120,14 @@ def _source(source: str, item: Input, origin: Origin) -> str:
     if item.mode == "in-place" and scheme not in (None, "file"):
         raise UsageError("`mode: in-place` needs a path that the nodes share. For a URL use copy or url.")
     if scheme is None:
-        path = _path(source, origin)
-        # A shared mount need not be on this machine, and a recorded path was checked at its submission.
-        is_written = origin.is_flag or origin.line is not None
-        return str(_existing(path) if is_written and item.mode != "in-place" else path)
+        if item.mode == "in-place":
+            return _shared_path(source, origin)
+        if origin.is_flag or origin.line is not None:
+            return str(_existing(_path(source, origin)))
+        # A recorded path was checked at its submission, perhaps on another system.
+        return (
+            source if source.startswith("/") or ON_A_DRIVE.fullmatch(source) else str(_path(source, origin))
+        )
     source = scheme + source[len(scheme) :]
     if source.endswith("://"):
         raise UsageError(f"'{source}' needs something after the slashes.")
@@ -143,6 +153,17 @@ def _scheme(text: str, schemes: tuple[str, ...]) -> str | None:
     if not match[2].startswith("://"):
         raise UsageError(f"write '{scheme}://' in place of '{match[0]}'.")
     return scheme
+
+
+def _shared_path(text: str, origin: Origin) -> str:
+    """Return a path that the nodes open themselves, and that need not be on this machine."""
+    path = posixpath.normpath(text) if text.startswith("/") else str(_path(text, origin))
+    if not path.startswith("/"):
+        raise UsageError(
+            f"the nodes cannot open {path} on this Windows machine. Give the path that they see, "
+            "such as /mnt/data, or copy the files to a bucket with `jobkit sync-data`."
+        )
+    return path
 
 
 def _path(text: str, origin: Origin) -> Path:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import os
+import posixpath
 import re
 import shlex
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from jobkit.client.config.folders import local_path
 from jobkit.client.jobfile.checks import braced
 from jobkit.client.scaffold.from_template import JOB_FILE, write_new_files
 from jobkit.client.scaffold.script_reading import Finding, Flag, Project, argument, literal, read_project
@@ -91,7 +93,7 @@ class _Outline:
         if any(project.calls("moxing_wrapper")):
             defaults = {flag.dest: flag.default for flag in project.flags}
             folders.append(defaults.get("output_path", "/cache/train"))
-        paths = [os.path.normpath(at) for at in folders if isinstance(at, str) and at not in self._replaced]
+        paths = [posixpath.normpath(at) for at in folders if isinstance(at, str) and at not in self._replaced]
         chosen: dict[str, str] = {}
         for path in sorted(paths):
             is_folder = re.fullmatch(r"(/cache/|/tmp/)?\w[\w/-]*", path)
@@ -157,10 +159,12 @@ class _Outline:
 
     def _input_for(self, flag: Flag) -> str | None:
         default = flag.default if isinstance(flag.default, str) else ""
-        is_here = default.strip("./") and os.path.exists(self.project.folder / default)
+        is_here = default.strip("./") and os.path.exists(local_path(default, self.project.folder))
         source = default if _BUCKET_URL.match(default) or is_here else None
         # `--dataset cifar10` is a name and not a path.
-        is_data = _DATA.fullmatch(flag.dest) and ("_" in flag.dest or source or "/" in default or not default)
+        is_data = _DATA.fullmatch(flag.dest) and (
+            "_" in flag.dest or source or _has_separator(default) or not default
+        )
         if not (is_data or (_WEIGHTS.fullmatch(flag.dest) and (source or flag.required))):
             return None
         if flag.dest == "data_url" and any(other.dest == "multi_data_url" for other in self.project.flags):
@@ -175,6 +179,10 @@ class _Outline:
         if name not in self.inputs:
             self.inputs[name] = {**({"from": source} if source else {}), "mode": "url" if as_url else "copy"}
             self.needs += [] if source else [f"--input {name}=SOURCE"]
+
+
+def _has_separator(text: str) -> bool:
+    return "/" in text or "\\" in text
 
 
 def _takes_checkpoint(flag: Flag) -> bool:
@@ -224,7 +232,7 @@ def _saving(outline: _Outline, outputs: list[str]) -> list[str]:
 
 def _packages(outline: _Outline) -> list[str]:
     """Ship what requirements.txt lists, except a framework, since the image has the build for its devices."""
-    beside = os.path.join(os.path.dirname(outline.project.script), "requirements.txt")
+    beside = posixpath.join(posixpath.dirname(outline.project.script), "requirements.txt")
     found = [name for name in (beside, "requirements.txt") if (outline.project.folder / name).is_file()][:1]
     try:
         listed = read_packages(found, outline.project.folder).requirements
@@ -258,7 +266,7 @@ def _can_pass_default(flag: Flag) -> bool:
     """Say whether a default can go in the job file: it is no secret, and the script reads it back unchanged."""
     kinds = {"int": (int,), "float": (int, float), "str": (str,), "": (str,)}.get(flag.type, ())
     text = str(flag.default)
-    is_plain = text.lower() not in ("", "true", "false") and "${{" not in text and "/" not in text
+    is_plain = text.lower() not in ("", "true", "false") and "${{" not in text and not _has_separator(text)
     is_private = re.search(r"key|token|secret|passw|^[as]k$", flag.dest)
     is_allowed = not flag.choices or flag.default in flag.choices
     is_single = not flag.action and flag.nargs is None

@@ -222,7 +222,7 @@ def _config_flags(project: Project) -> Iterator[Flag]:
     path = next((path for path in paths if path.suffix in (".yaml", ".yml") and os.path.isfile(path)), None)
     if path is None:
         return
-    name = os.path.relpath(path, project.folder)
+    name = Path(os.path.relpath(path, project.folder)).as_posix()
     try:
         document = next(iter(yaml.compose_all(read_text(path), yaml.SafeLoader)), None)
         pairs = document.value if isinstance(document, yaml.MappingNode) else []

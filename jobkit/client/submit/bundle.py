@@ -15,16 +15,19 @@ import tarfile
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
+from jobkit import system
 from jobkit.client.config.folders import PACKAGE
 from jobkit.client.jobfile.checks import SHORTEST_SECRET
-from jobkit.client.jobfile.code_files import KEY_FILE, code_files, is_environment
+from jobkit.client.jobfile.code_files import KEY_FILE, Git, code_files, is_environment
+from jobkit.client.submit.scripts import Scripts
 from jobkit.errors import UsageError
 from jobkit.model import records
 from jobkit.model.packages import NOTE_FILE, WHEEL_FOLDER, PackagesNote
+from jobkit.model.resolved_job import ResolvedJob
 from jobkit.storage.disk import is_private_file
 from jobkit.units import count, format_size
 
@@ -65,6 +68,7 @@ class _Member:
 def build_bundle(
     code: Path | None,
     *,
+    job: ResolvedJob | None = None,
     secrets: Sequence[str] = (),
     exclude: Sequence[Path] = (),
     wheels: Mapping[str, bytes] | None = None,
@@ -72,9 +76,11 @@ def build_bundle(
     """Pack the code folder with the runtime, and apart from them `wheels`, which are members by name.
 
     The archives exist until the block ends. No file may hold one of the values in `secrets`.
+    The job tells which files are scripts, where their names and first lines do not.
     """
     warnings: list[str] = []
     members = _code_members(code.resolve(), exclude, warnings) if code else []
+    scripts = _scripts(members, job or ResolvedJob("", []))
     needles = [os.fsencode(secret) for secret in secrets if len(secret) >= SHORTEST_SECRET]
     with tempfile.TemporaryDirectory(prefix="jobkit-bundle-") as folder:
         path = Path(folder, "code.tar.gz")
@@ -83,18 +89,24 @@ def build_bundle(
         with path.open("wb") as file, _Archive(file) as archive:
             archive.add(_Member("code", Path(), tarfile.DIRTYPE))
             for member in members:
-                content = _checked_content(member, needles, warnings)
-                wheel = f"{WHEEL_FOLDER}/{member.path.name}"
+                name = member.name.removeprefix("code/")
+                content = scripts.for_linux(name, _read(member))
+                _refuse_secrets(member, content, needles)
+                wheel = f"{WHEEL_FOLDER}/{name.rpartition('/')[2]}"
                 if wheels and wheels.get(wheel) == content:
-                    in_code[member.name.removeprefix("code/")] = wheel
+                    in_code[name] = wheel
                 else:
-                    archive.add(member, content)
+                    archive.add(
+                        replace(member, executable=True) if scripts.is_program(name) else member, content
+                    )
             if packages:
                 archive.add(_Member(NOTE_FILE, Path()), records.dump(PackagesNote(packages.digest, in_code)))
             _add_runtime(archive)
         if any(member.private for member in members):
             path.chmod(0o600)
-            archive.digest.update(b"%d" % os.geteuid())  # another user with this code needs a copy to read
+            archive.digest.update(
+                b"%d" % system.user_id()
+            )  # another user with this code needs a copy to read
         files = sum(member.kind != tarfile.DIRTYPE for member in members)
         yield Bundle(path, archive.digest.hexdigest(), path.stat().st_size, files, warnings, packages)
 
@@ -135,7 +147,7 @@ def _pack_wheels(wheels: Mapping[str, bytes], path: Path) -> Bundle:
 def _add_runtime(archive: _Archive) -> None:
     paths = [path for path in PACKAGE.glob("*.py") if path.name != "__main__.py"]
     paths += [path for package in _RUNTIME_PACKAGES for path in (PACKAGE / package).rglob("*.py")]
-    for path in sorted(paths):
+    for path in sorted(paths, key=lambda path: path.parts):  # Windows would sort them without regard to case
         archive.add(
             _Member(f"runtime/jobkit/{path.relative_to(PACKAGE).as_posix()}", path), path.read_bytes()
         )
@@ -144,9 +156,9 @@ def _add_runtime(archive: _Archive) -> None:
 def _code_members(root: Path, exclude: Sequence[Path], warnings: list[str]) -> list[_Member]:
     """Sizes come from the listing, so an oversized folder is refused before any file is read."""
     excluded = {path.resolve() for path in exclude}
-    members = []
+    members, git = [], Git()
     for path in code_files(root, excluded, warnings.append):
-        member = _member(path, root, excluded, warnings)
+        member = _member(path, root, excluded, git, warnings)
         if member:
             members.append(member)
         if len(members) > MAX_FILES:
@@ -167,16 +179,16 @@ def _code_members(root: Path, exclude: Sequence[Path], warnings: list[str]) -> l
     return members
 
 
-def _member(path: Path, root: Path, excluded: set[Path], warnings: list[str]) -> _Member | None:
+def _member(path: Path, root: Path, excluded: set[Path], git: Git, warnings: list[str]) -> _Member | None:
     relative = path.relative_to(root).as_posix()
     name = f"code/{relative}"
+    target = git.resolve(path)
     try:
-        status = path.stat()
+        status = target.stat()
     except OSError:
         warnings.append(f"{relative} is left out of the code: it is a broken link, or cannot be read.")
         return None
-    if path.is_symlink():
-        target = path.resolve()
+    if target != path:
         if target in excluded or KEY_FILE.fullmatch(target.name):
             return None
         if target.is_relative_to(root):
@@ -194,17 +206,28 @@ def _member(path: Path, root: Path, excluded: set[Path], warnings: list[str]) ->
         return _Member(name, path, tarfile.DIRTYPE)
     if not stat.S_ISREG(status.st_mode):
         return None  # a socket or a pipe
-    executable = bool(status.st_mode & stat.S_IXUSR)
-    return _Member(name, path, size=status.st_size, executable=executable, private=is_private_file(path))
+    executable = bool(status.st_mode & stat.S_IXUSR) if system.HAS_MODES else git.is_executable(target)
+    return _Member(name, target, size=status.st_size, executable=executable, private=is_private_file(target))
 
 
-def _checked_content(member: _Member, secrets: list[bytes], warnings: list[str]) -> bytes:
+def _scripts(members: list[_Member], job: ResolvedJob) -> Scripts:
+    files = {one.name.removeprefix("code/"): one for one in members if one.kind == tarfile.REGTYPE}
+    values = [value for value in [*job.params.values(), *job.env.values()] if isinstance(value, str)]
+    values += [*job.on_fresh_start, *job.on_resume]
+    return Scripts(files, lambda name, size: _read(files[name], size), job.run, values)
+
+
+def _read(member: _Member, size: int = -1) -> bytes:
     if member.kind != tarfile.REGTYPE:
         return b""
     try:
-        content = member.path.read_bytes()
+        with member.path.open("rb") as file:
+            return file.read(size)
     except OSError as error:
         raise UsageError(f"Cannot read {member.path}: {error.strerror}. List it in .jobkitignore.") from error
+
+
+def _refuse_secrets(member: _Member, content: bytes, secrets: list[bytes]) -> None:
     for secret in secrets:
         if (offset := content.find(secret)) >= 0:
             line = content.count(b"\n", 0, offset) + 1
@@ -212,13 +235,6 @@ def _checked_content(member: _Member, secrets: list[bytes], warnings: list[str])
                 f"{member.path}:{line} holds one of your secrets, and the code is stored in the bucket. "
                 "Read the value from the environment, or list the file in .jobkitignore."
             )
-    is_script = member.name.endswith((".sh", ".bash")) or (member.executable and content.startswith(b"#!"))
-    if is_script and b"\r\n" in content:
-        warnings.append(
-            f"{member.name.removeprefix('code/')} has Windows line ends (CRLF), "
-            "which stop a script on Linux. Save it with LF."
-        )
-    return content
 
 
 def _top_item(member: _Member) -> str:

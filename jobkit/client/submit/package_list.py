@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
@@ -18,7 +18,7 @@ from jobkit.storage.text_files import read_text, require_decoded
 _SHORT = {"-r": "--requirement", "-f": "--find-links", "-i": "--index-url"}
 _FLAGS = ("--no-deps", "--no-index", "--pre")
 _WITH_VALUE = (*_SHORT.values(), "--extra-index-url", "--trusted-host", "--python-version", "--platform")
-_ARCHITECTURES = {"aarch64": "aarch64", "arm64": "aarch64", "x86_64": "x86_64", "amd64": "x86_64"}
+ARCHITECTURES = {"aarch64": "aarch64", "arm64": "aarch64", "x86_64": "x86_64", "amd64": "x86_64"}
 _HASH = re.compile(r"(?:^|\s)--hash[=\s]+(\S*)")
 _DEEPEST = 10
 
@@ -67,7 +67,7 @@ def _add(packages: PackageList, entry: str, folder: Path, where: str, depth: int
         _add_option(packages, "--requirement", entry, folder, where, depth)
     elif entry.endswith(".whl") and "://" not in entry:
         try:
-            parse_wheel_filename(Path(entry).name)
+            parse_wheel_filename(PureWindowsPath(entry).name)
         except InvalidWheelFilename:
             raise UsageError(
                 f"{where}: '{entry}' is not named as a wheel is. Keep its original name."
@@ -93,7 +93,7 @@ def _add_option(packages: PackageList, name: str, value: str, folder: Path, wher
         packages.python = python_version(value)
     elif name == "--platform":
         packages.architecture = next(
-            (known for word, known in _ARCHITECTURES.items() if value.endswith(word)), None
+            (known for word, known in ARCHITECTURES.items() if value.endswith(word)), None
         )
         if not packages.architecture:
             raise UsageError(f"{where}: --platform is aarch64 or x86_64, not '{value}'.")
@@ -124,7 +124,11 @@ def _add_file(packages: PackageList, path: Path, depth: int) -> None:
             if not re.fullmatch(r"sha(256|384|512):[0-9a-fA-F]+", digest):
                 raise UsageError(f"{where}: '{digest}' is not a hash. Write --hash=sha256:DIGITS.")
             is_wheel = latest.endswith(".whl")
-            name = Path(latest).name.partition("-")[0] if is_wheel else _requirement(latest, where).name
+            name = (
+                PureWindowsPath(latest).name.partition("-")[0]
+                if is_wheel
+                else _requirement(latest, where).name
+            )
             packages.hashes.setdefault(normalised(name), set()).add(digest.lower())
 
 

@@ -119,7 +119,6 @@ def test_mistakes_in_a_file(lines, line, fix):
         ("python ../train.py", "outside the code folder"),
         ("python ignored.py", "Add the line !ignored.py to .jobkitignore"),
         ("train.py", "Write `python train.py`"),
-        ("./train.py", "chmod +x"),
         ("''", "is required"),
     ],
 )

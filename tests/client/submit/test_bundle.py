@@ -208,12 +208,6 @@ def test_modes_links_and_empty_folders(tmp_path):
     assert not {"data", "env", "loop"} & set(found)
 
 
-def test_crlf_in_a_shell_script_is_warned_about(tmp_path):
-    write_files(tmp_path, {"run.sh": "ls\r\n", "train.py": "pass\r\n"})
-    (warning,) = members(tmp_path)[1].warnings
-    assert warning.startswith("run.sh has Windows line ends")
-
-
 def test_a_file_that_holds_a_secret_is_refused(tmp_path):
     write_files(tmp_path, {"config.py": "short = 'abc'\nkey = 'dummy-secret-value'\n"})
     assert shipped(tmp_path, secrets=["abc", ""]) == {"config.py"}
