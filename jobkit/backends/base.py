@@ -111,6 +111,9 @@ class Backend(ABC):
         outdated = self.outdated_options({"region": self.settings.region, **profile}, own)
         return merge_native(profile, {**dict.fromkeys(outdated), **own})
 
+    def check_system(self) -> None:  # noqa: B027
+        """Raise UsageError if no job can be started from this operating system. A dry run does not ask."""
+
     def check(self, run: Run) -> None:  # noqa: B027
         """Raise UsageError for what cannot work from here, before anything is uploaded or contacted."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import codecs
 import errno
 import gc
 import io
@@ -114,11 +115,19 @@ def cli() -> None:
     """
 
 
+def _spell_out(error: UnicodeError) -> tuple[str, int]:
+    """Stand in for what this terminal's encoding lacks, as GBK lacks emoji and the mark of jobkit's own lines."""
+    assert isinstance(error, UnicodeEncodeError)
+    text = error.object[error.start : error.end].replace("»", ">")
+    return text.encode("ascii", "backslashreplace").decode(), error.end
+
+
 def main() -> None:
     """Run the `jobkit` program."""
+    codecs.register_error("jobkit-spell-out", _spell_out)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a log may hold what this terminal cannot show
+            stream.reconfigure(errors="jobkit-spell-out", newline="")  # the same line ends on every system
     gc.set_threshold(50_000)  # a listing makes many small objects, and no cycles
     atexit.register(gc.freeze)  # spares the search for garbage as the process ends
-    cli(prog_name="jobkit")
+    cli(prog_name="jobkit", windows_expand_args=False)  # or "*.jpg" and "$HOME" would not stay text

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from shlex import join, quote, split
 
+from jobkit import system
 from jobkit.backends.base import BackendStatus, SchedulerState
 from jobkit.backends.slurm.request import BATCH_FILE, STARTED_FILE, shell_path
 from jobkit.errors import BackendError, UsageError
@@ -65,7 +66,7 @@ class Shell:
             return ["bash", "-s"]
         # Not an option of the job: whoever reads a run's record would run the command that it names.
         try:
-            ssh = split(os.environ.get("JOBKIT_SSH_COMMAND", "").strip() or "ssh")
+            ssh = split(system.slashed(os.environ.get("JOBKIT_SSH_COMMAND", "")).strip() or "ssh")
         except ValueError as error:
             raise UsageError(f"JOBKIT_SSH_COMMAND cannot be split into words: {error}.") from None
         patience = ["-oBatchMode=yes", "-oConnectTimeout=20", "-oServerAliveInterval=15"]

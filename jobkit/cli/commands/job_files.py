@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from jobkit import system
 from jobkit.cli import options
 from jobkit.cli.options import LocalPath
 from jobkit.cli.output import print_json, print_table, say, warn
@@ -134,7 +134,7 @@ def _from_script(script: Path, folder: Path | None, as_json: bool) -> None:
         warn(f"{drafted.job.parent / finding.file}:{finding.line}: {finding.message}")
     click.echo(job)
     say("A sweep ranks by a metric. If the script prints its own, fill in 'metrics.patterns'.")
-    say(f"Check the file, then run: {' '.join(['jobkit submit', shlex.quote(job), *drafted.needs])}")
+    say(f"Check the file, then run: {' '.join(['jobkit submit', _typed(job), *drafted.needs])}")
 
 
 def _from_template(template: str, folder: Path | None, as_json: bool) -> None:
@@ -147,7 +147,12 @@ def _from_template(template: str, folder: Path | None, as_json: bool) -> None:
         _print_written(folder / JOB_FILE, written, [], [])
         return
     click.echo(job)
-    say(f"Wrote {count(len(written), 'file')}. Edit them, then run: jobkit submit {shlex.quote(job)}")
+    say(f"Wrote {count(len(written), 'file')}. Edit them, then run: jobkit submit {_typed(job)}")
+
+
+def _typed(path: str) -> str:
+    """Spell a path for a suggested command. Every shell on Windows takes slashes, and Git Bash drops backslashes."""
+    return system.quote(system.slashed(path))
 
 
 def _print_written(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import tempfile
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import AfterValidator, Field, NonNegativeFloat
 
+from jobkit import system
 from jobkit.client.config.folders import local_path
 from jobkit.client.config.validation import Section, backend_options, require_backend, validate_as
 from jobkit.client.config.yaml_reader import read_yaml
@@ -126,8 +126,9 @@ def write_profile(path: Path, values: dict[str, Any]) -> None:
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
     try:
         with open(descriptor, "w", encoding="utf-8", newline="\n") as file:
+            system.make_private(draft)
             yaml.safe_dump(document, file, allow_unicode=True, sort_keys=False, width=1 << 20)
-        os.replace(draft, path)
+        system.replace(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
 

@@ -122,7 +122,7 @@ class Session:
     def find(self, reference: str) -> tuple[Session, Run]:
         """Find a run by its id, a unique beginning of that, its URL or "last", with the session that reaches it."""
         reference = self.expand(reference.strip().removeprefix("run://"))
-        if "/" in reference:
+        if "/" in reference or os.sep in reference:
             url = parse(reference).url.rstrip("/").removesuffix("/run.json")
             session = Session(RunPaths(url).bucket, self.profile_name, self.notify)
             try:
@@ -188,8 +188,9 @@ def split_reference(reference: str) -> tuple[str, str | None]:
             return run, selector
         reference = reference.strip().removeprefix("run://").rstrip("/")
     scheme, separator, rest = reference.rpartition("://")
+    drive, rest = os.path.splitdrive(rest)
     run, colon, selector = rest.partition(":")
-    return scheme + separator + run, (selector or "latest") if colon else None
+    return scheme + separator + drive + run, (selector or "latest") if colon else None
 
 
 def _bookmark(name: str) -> Path:

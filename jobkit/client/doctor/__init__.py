@@ -7,12 +7,12 @@ With --live, `live` then runs `probe_job` on the scheduler, and `assumptions` ju
 from __future__ import annotations
 
 import dataclasses
-import os
 import secrets
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 
+from jobkit import system
 from jobkit.backends.base import (
     ALLOWED_CLOCK_OFFSET,
     CHECK_PATIENCE,
@@ -26,7 +26,7 @@ from jobkit.client.config.destination import choose_backend
 from jobkit.client.config.profiles import profile_name, profile_path
 from jobkit.client.config.session import Session
 from jobkit.client.submit.submission import new_run
-from jobkit.errors import JobkitError, StorageError
+from jobkit.errors import JobkitError, StorageError, UsageError
 from jobkit.model.resolved_job import ResolvedJob
 from jobkit.storage.api import Storage
 from jobkit.units import format_duration
@@ -83,7 +83,7 @@ class _Doctor:
         path = profile_path(profile_name(self._session.profile_name))
         if not path.exists():
             return "ok", "None is saved: variables and defaults apply."
-        if self._settings.secret_key and os.name == "posix" and path.stat().st_mode & 0o077:
+        if self._settings.secret_key and system.HAS_MODES and path.stat().st_mode & 0o077:
             return "warning", f"Other users can read its keys. Run: chmod 600 {path}"
         return "ok", str(path)
 
@@ -130,6 +130,10 @@ class _Doctor:
         return "failed" if abs(offset) > ALLOWED_CLOCK_OFFSET else "warning", detail
 
     def _job(self) -> Outcome:
+        try:
+            self._backend.check_system()
+        except UsageError as error:  # nothing is broken: all other commands work
+            return "warning", str(error)
         job = self._run.job
         if not self._has_job:  # the lack of an image would be the fault of our made-up job
             job = dataclasses.replace(job, image="doctor")

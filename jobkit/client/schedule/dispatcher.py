@@ -9,9 +9,11 @@ import logging
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Sequence
 
+from jobkit import system
 from jobkit.client.config.folders import PACKAGE
 from jobkit.client.config.session import Session
 from jobkit.client.runs.holds import GroupLocks, Hold
@@ -31,16 +33,17 @@ _FASTEST_POLL = 0.1
 _SLOWEST_POLL = 5.0
 _PAUSE_AFTER_ERROR = 60.0  # so that a scheduler's short outage fails one run and not the whole sweep
 _GIVE_UP_SECONDS = 24 * 3600.0
+_START_SECONDS = 300.0
 
 # The working folder is the user's, with modules of any name. The lock is taken while the submitter still
-# has its own, so that the runs never look abandoned. The fork leaves the submitter no child to reap.
+# has its own, so that the runs never look abandoned. The line on stdout tells it so.
 _PROGRAM = """
 import os, sys
 sys.path = [*filter(None, sys.path), sys.argv[1]]
 from jobkit.staging.locks import try_lock
 lock = try_lock(sys.argv[2], shared=True)
-if os.fork():
-    os._exit(0)
+print("locked", flush=True)
+os.dup2(2, 1)
 from jobkit.client.schedule.dispatcher import main
 main(*sys.argv[3:])
 """
@@ -128,14 +131,26 @@ class Dispatcher:
             secret_values(self._session, reader.run.job)  # a missing one is reported now, not in the log
         arguments = [self._hold.group, self._session.bucket, self._session.profile_name or ""]
         with self._locks.log.open("ab") as log:
-            subprocess.run(
+            process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, PACKAGE.parent, self._locks.dispatching_file, *arguments],
                 stdin=subprocess.DEVNULL,
-                stdout=log,
+                stdout=subprocess.PIPE,
                 stderr=log,
-                start_new_session=True,
-                check=True,
-                timeout=300,
+                **system.DETACHED,
+            )
+        threading.Thread(target=process.wait, daemon=True).start()  # so that it leaves no zombie
+        patience = threading.Timer(_START_SECONDS, process.kill)
+        patience.start()
+        try:
+            assert process.stdout
+            with process.stdout as said:
+                has_started = any(line.rstrip().endswith(b"locked") for line in said)
+        finally:
+            patience.cancel()
+        if not has_started:
+            raise JobkitError(
+                f"The process that submits the waiting runs did not start. See {self._locks.log}, "
+                f"then run: jobkit wait {self._hold.group}"
             )
 
     def _release(self, reader: RunReader, status: RunStatus) -> bool:

@@ -19,6 +19,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from jobkit import system
 from jobkit.client.config.folders import data_dir
 from jobkit.client.jobfile import hub
 from jobkit.client.jobfile.code_files import KEY_FILE
@@ -179,7 +180,8 @@ class _Preparer:
         for module in sample.needs:
             if not find_spec(module):
                 raise UsageError(
-                    f"making {source} needs the module '{module}'. Run: pip install 'modelarts-jobkit[train]'"
+                    f"making {source} needs the module '{module}'. Run: "
+                    'pip install "modelarts-jobkit[train]"'
                 )
         if self.dry_run:
             self.on_notice(f"Input '{name}': {source} would be made and stored in the bucket.")
@@ -296,7 +298,7 @@ def _content_digest(data: _LocalData, on_bytes: Callable[[int], None], *, rememb
     for file in data.files:
         digest.update((ascii((file.key, file.size)) + file.marks).encode())
         if is_private(file.marks):  # no other user could read this upload, so none may count on it
-            digest.update(b"%d" % os.geteuid())
+            digest.update(b"%d" % system.user_id())
         try:
             with open(data.folder / file.key, "rb", buffering=0) as stream:
                 while block := stream.read(1 << 20):
@@ -304,7 +306,7 @@ def _content_digest(data: _LocalData, on_bytes: Callable[[int], None], *, rememb
                     on_bytes(len(block))
         except OSError as error:
             raise UsageError(f"Cannot read {data.folder / file.key}: {error.strerror}.") from error
-    if remember and settled:
+    if remember and settled and not system.WINDOWS:  # there, a file can be replaced without a trace
         with contextlib.suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
             note.write_text(digest.hexdigest(), "ascii")
@@ -318,13 +320,15 @@ def _walk(folder: str, prefix: str, visited: list[os.stat_result]) -> Iterator[_
         if entry.is_symlink() and not os.path.exists(entry.path):
             yield _LocalFile(prefix + entry.name, _NO_TARGET, 0, 0, 0, "")
             continue
-        status = entry.stat()
+        status = os.stat(entry.path)  # on Windows, the entry's own has no inode
         if entry.is_file():
             yield _describe(prefix + entry.name, status)
-        elif entry.is_dir() and not any(os.path.samestat(status, other) for other in visited):
+        elif entry.is_dir() and not (status.st_ino and any(os.path.samestat(status, one) for one in visited)):
             yield from _walk(entry.path, f"{prefix}{entry.name}/", [*visited, status])
 
 
 def _describe(key: str, status: os.stat_result) -> _LocalFile:
     marks = marks_of_mode(status.st_mode)
-    return _LocalFile(key, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns, marks)
+    return _LocalFile(
+        key, status.st_size, status.st_ino, status.st_mtime_ns, system.changed_ns(status), marks
+    )

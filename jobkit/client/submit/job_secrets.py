@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
+from jobkit import system
 from jobkit.client.config.session import Session
 from jobkit.client.jobfile.checks import SHORTEST_SECRET
 from jobkit.errors import UsageError
@@ -34,7 +35,8 @@ def secret_values(session: Session, job: ResolvedJob) -> dict[str, str]:
     missing = [name for name, value in values.items() if not value]
     if missing:
         raise UsageError(
-            f"The job's secret {', '.join(missing)} is not set here. Run: export {missing[0]}=..."
+            f"The job's secret {', '.join(missing)} is not set here. "
+            f"Run: {system.SET_VARIABLE.format(missing[0])}"
         )
     if job.notify.webhook and not re.fullmatch(r"https?://[!-~]+", values[job.notify.webhook].strip()):
         raise UsageError(
