@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jobkit import system
 from jobkit.backends.base import (
     Backend,
     BackendStatus,
@@ -24,7 +25,7 @@ from jobkit.backends.base import (
     merge_native,
     submission_name,
 )
-from jobkit.backends.local.keeper import KeeperFolder
+from jobkit.backends.local.keeper_folder import KeeperFolder
 from jobkit.errors import BackendError, UsageError
 from jobkit.model.resolved_job import ResolvedJob
 from jobkit.model.run import Run
@@ -47,6 +48,12 @@ class LocalBackend(Backend):
         from jobkit.backends.local.options import LocalOptions
 
         return LocalOptions
+
+    def check_system(self) -> None:
+        if not system.LINUX:
+            raise UsageError(
+                "The local backend needs Linux or WSL. From here, add --backend modelarts, slurm or kubernetes."
+            )
 
     def options_for_own_code(self, job: ResolvedJob) -> dict[str, Any]:
         program = job.run[0]

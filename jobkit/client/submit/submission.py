@@ -46,6 +46,7 @@ from jobkit.runstore.history import load_run
 from jobkit.staging.cache.datasets import cache_root
 from jobkit.storage.api import Storage
 from jobkit.storage.disk import is_private_file
+from jobkit.storage.location import parse
 
 _ID_ALPHABET = "23456789abcdefghjkmnpqrstuvwxyz"  # nothing that is mistaken for another character
 _LONGEST_SLUG = 30
@@ -122,6 +123,8 @@ def prepare(
     """
     dry_run = reservation is None
     backend = session.backend(choose_backend(order.backend, session.profile, order.job))
+    if not dry_run:
+        backend.check_system()
     job = _with_all_options(session, backend, order)
     if not order.original:
         job = with_pip_requirements(job, order.code, backend)
@@ -187,6 +190,7 @@ def prepare_again(
 ) -> Run:
     """Give an ended run a new submission, and so a fresh budget of restarts. It is not yet recorded."""
     run, job = ended.run, changed_job(ended.run, sets, code)
+    session.backend(run.backend).check_system()
     latest = new_submission(len(run.submissions) + 1, ended.attempt + 1, resume_from)
     # Every machine arrives at the same job name. So the scheduler refuses a twin, even if the lock has lapsed.
     token = hashlib.sha256(run.submission.token.encode()).hexdigest()[: len(latest.token)]
@@ -313,7 +317,7 @@ def _bundle(
     if code:
         exclude += results_to_leave_out(code, order.siblings or [run.job], exclude, session.notify)
     wheels = _wheels(session, backend, run, code, dry_run) if run.job.packages else {}
-    return build_bundle(code, secrets=hidden, exclude=exclude, wheels=wheels)
+    return build_bundle(code, job=run.job, secrets=hidden, exclude=exclude, wheels=wheels)
 
 
 def _wheels(
@@ -334,5 +338,5 @@ def _wheels(
 def _not_code(session: Session, job: ResolvedJob) -> list[Path]:
     urls = [session.bucket, *(item.source for item in job.inputs.values()), *job.url_map.values()]
     urls += job.written.sources.values() if job.written else ()  # a recorded job reads their copies
-    local = [url.removeprefix("file://") for url in urls if url.startswith(("file://", "/"))]
+    local = [parse(url).key for url in urls if url.startswith(("file://", "/")) or os.path.isabs(url)]
     return [cache_root(), data_dir(), *map(Path, [*local, *key_files(session, job)])]

@@ -24,7 +24,7 @@ from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
 from jobkit.backends.base import Backend
-from jobkit.client.submit.package_list import PackageList, python_version, without_passwords
+from jobkit.client.submit.package_list import ARCHITECTURES, PackageList, python_version, without_passwords
 from jobkit.errors import JobkitError, UsageError
 from jobkit.model import records
 from jobkit.model.packages import GRAPH_FILE, WHEEL_FOLDER, Need, Package, PackageGraph, normalised
@@ -69,7 +69,8 @@ def target_of(wanted: PackageList, backend: Backend, run: Run, notify: Callable[
     if backend.name == "local" and python and not architecture:
         return Target(python, platform.machine(), is_this_machine=True)
     own_python = "{}.{}".format(*sys.version_info)
-    target = Target(python or own_python, architecture or platform.machine().replace("arm64", "aarch64"))
+    own_architecture = ARCHITECTURES.get(platform.machine().lower(), platform.machine())
+    target = Target(python or own_python, architecture or own_architecture)
     guessed = [
         option for option, value in (("--python-version", python), ("--platform", architecture)) if not value
     ]
@@ -298,7 +299,8 @@ def check_size(wheels: list[Path]) -> None:
 
 
 def _pip(*arguments: str) -> str:
-    done = _run([sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input", *arguments])
+    command = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input", *arguments]
+    done = _run(command, environment={**os.environ, "PYTHONIOENCODING": "utf-8"})
     if done.returncode:
         raise JobkitError(f"'packages' are fetched with pip, which failed: {_complaint(done)}")
     return done.stdout
