@@ -71,4 +71,4 @@ def zip_bytes(members):
 
 class _RawName(zipfile.ZipInfo):
     def _encodeFilenameFlags(self):
-        return self.filename.encode("cp437"), self.flag_bits
+        return self.filename.encode("cp437"), self.flag_bits & ~0x800  # Python 3.15 presets the UTF-8 flag
