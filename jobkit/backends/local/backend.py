@@ -35,6 +35,13 @@ from jobkit.storage.disk import make_private_folder
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+_PRINT_VERSION = "import sys; print('%d.%d' % sys.version_info[:2])"
+_PRINT_VERSION_IF_TOO_NEW = f"""\
+import importlib.util, sys
+if sys.version_info >= (3, 13) and not importlib.util.find_spec('mindspore'):
+    {_PRINT_VERSION}
+"""
+
 
 class LocalBackend(Backend):
     """Runs a job on this machine, with the same boot file and agent as a cluster."""
@@ -67,14 +74,19 @@ class LocalBackend(Backend):
     def check(self, run: Run) -> None:
         if not shutil.which(self._python(run)):
             raise UsageError(f"options.local.python: cannot run '{self._python(run)}'.")
+        job = run.job
+        # A shell script may switch to another Python, and `packages` may bring MindSpore.
+        if job.launch == "mindspore" and job.run[0] == "python" and not job.packages:
+            version = self._ask_python(run, _PRINT_VERSION_IF_TOO_NEW)
+            if version:
+                raise UsageError(
+                    f"This job needs MindSpore, which installs only on Python 3.12 or older, and {self._python(run)} "
+                    f"is Python {version}. Send the job to a cluster with --backend. To run it here, install jobkit "
+                    "with the extra [train] on Python 3.10 to 3.12."
+                )
 
     def image_python(self, run: Run) -> tuple[str | None, str | None]:
-        ask = [self._python(run), "-c", "import sys; print('%d.%d' % sys.version_info[:2])"]
-        try:
-            answer = subprocess.run(ask, capture_output=True, text=True, timeout=60)
-        except subprocess.TimeoutExpired:
-            raise BackendError(f"{ask[0]} did not start within a minute.") from None
-        return answer.stdout.strip() or None, None
+        return self._ask_python(run, _PRINT_VERSION) or None, None
 
     def render(self, run: Run) -> Request:
         folder = self._folder(run).path
@@ -143,6 +155,13 @@ class LocalBackend(Backend):
     def _python(self, run: Run) -> str:
         python: str = run.job.options.get(self.name, {}).get("python") or sys.executable
         return os.path.abspath(shutil.which(python) or python)
+
+    def _ask_python(self, run: Run, code: str) -> str:
+        ask = [self._python(run), "-c", code]
+        try:
+            return subprocess.run(ask, capture_output=True, text=True, timeout=60).stdout.strip()
+        except subprocess.TimeoutExpired:
+            raise BackendError(f"{ask[0]} did not start within a minute.") from None
 
 
 def _active_python() -> str | None:
