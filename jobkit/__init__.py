@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from jobkit.errors import UsageError as UsageError
     from jobkit.errors import WaitTimeoutError as WaitTimeoutError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use: a container has neither the client nor its libraries.
 _PUBLIC = {

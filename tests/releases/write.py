@@ -1,71 +1,65 @@
-"""Records what this release stores and names, for later code to be held to: python -m tests.releases.write"""
+"""Records what this release stores, names and shows, for later code to be held to: python -m tests.releases.write"""
 
+import json
 import os
+import re
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import jobkit
+from tests.conftest import pytest_configure
+from tests.releases.examples import write_examples
 from tests.releases.surface import public_names
 from tests.support.cli import jobkit as command
+from tests.support.jobs import log_of
+from tests.support.leftovers import ending_processes
 from tests.support.minio import Minio
+from tests.support.programs import ROOT
 from tests.support.templates import ENTRYPOINTS, template_options
+from tests.support.waiting import wait_until
 
 HERE = Path(__file__).parent
+RELEASES = sorted(file.name.removesuffix(".tar.gz") for file in HERE.glob("*.tar.gz"))
 BUCKET = "release"
 RUNS = f"s3://{BUCKET}/jobs"
 DATASET = {"cat/1.txt": b"meow", "狗/2.txt": "汪".encode(), "empty.txt": b""}
-JOB = """\
-name: sample
-run: python train.py ${{params}}
-inputs: {data: "s3://release/packed/"}
-params: {lr: 0.1, fail: false}
-checkpoints: {keep: 2, best: score, watch: false}
-"""
-SCRIPT = """\
-import argparse, sys
-from jobkit import job
-parser = argparse.ArgumentParser()
-parser.add_argument("--lr", type=float)
-parser.add_argument("--fail")
-flags = parser.parse_args()
-part = f"part-{job.rank()}.ckpt"
-resumed = job.resume_path()
-done = int(next(resumed.rglob(part) if resumed.is_dir() else iter([resumed])).read_text()) if resumed else 0
-print("from step", done, "with", (job.input_path("data") / "cat/1.txt").read_text())
-for step in range(done + 1, 4):
-    path = job.output_dir() / f"step-{step}" / part
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(str(step))
-    job.log_metrics(score=flags.lr * step, step=step)
-    job.commit(path, step=step, metrics={"score": flags.lr * step}, shards=job.world_size(), wait=60)
-    if flags.fail.lower() == "true" and step == 2:
-        sys.exit(3)
-(job.output_dir() / "notes.txt").write_text("finished")
-"""
+TOKEN = "dummy-token-0123456789"
+# What the archive has in place of the writer's machine.
+HOST, USER, PLACE = "some-host", "some-user", "/some-place"
+PATIENCE = 300
 
 
 def main():
-    with tempfile.TemporaryDirectory() as name, Minio(Path(name)) as minio:
+    pytest_configure()  # hides this machine's keys
+    with tempfile.TemporaryDirectory() as name, ending_processes(), Minio(Path(name)) as minio:
         scratch, kept = Path(name), Path(name, "kept")
         os.environ.update(minio.env(), JOBKIT_HOME=f"{name}/home", JOBKIT_CACHE=f"{name}/cache")
-        os.environ.update(AWS_EC2_METADATA_DISABLED="true", JOBKIT_BUCKET=RUNS)
+        os.environ.update(JOBKIT_BUCKET=RUNS, JOBKIT_USER=USER, SAMPLE_TOKEN=TOKEN)
         minio.client.create_bucket(Bucket=BUCKET)
         _store_datasets(scratch / "dataset")
-        finished, sweep = _store_runs(scratch / "project")
-        os.environ["JOBKIT_CACHE"] = str(kept / "cache")
-        for source in ("loose", "packed"):
-            command("sync-data", f"s3://{BUCKET}/{source}/")
+        project = _make_project(scratch / "project")
+        finished, sweep = _store_ended_runs(project / "job.yaml")
+        _store_cancelled_run(project / "watched.yaml")
+        _store_cache(kept / "cache")
         names = public_names(finished, sweep)
         (kept / "names.txt").write_text("".join(f"{line}\n" for line in sorted(names)))
-        _copy_bucket(minio, kept / "bucket")
-        _store_profile(kept / "home")
+        os.environ["JOBKIT_CACHE"] = f"{name}/cache"
+        _start_live_run(project / "job.yaml")
+        metadata = _copy_bucket(minio, kept / "bucket")
+        _store_home(scratch / "home", kept / "home")
         _store_template_checkpoint(scratch / "output", kept / "template.ckpt")
+        for file in _forget_machine(kept, scratch):  # the digests no longer fit these
+            metadata.pop(str(file).removeprefix(f"{kept}/bucket/"), None)
+        (kept / "metadata.json").write_text(json.dumps(metadata, indent=1))
         # GNU tar keeps the nanoseconds of modification times, which the cache's records hold.
-        archive = ["tar", "--format=pax", "--owner=0", "--group=0", "--sort=name", "-C", kept, "-czf"]
-        subprocess.run([*archive, HERE / f"{jobkit.__version__}.tar.gz", "."], check=True)
+        archive = ["tar", "--format=pax", "--owner=0", "--group=0", "--numeric-owner", "--sort=name"]
+        subprocess.run([*archive, "-C", kept, "-czf", HERE / f"{jobkit.__version__}.tar.gz", "."], check=True)
+    write_examples(ROOT, jobkit.__version__)
 
 
 def toy_trainer():
@@ -81,26 +75,70 @@ def _store_datasets(folder):
         (folder / path).write_bytes(content)
     command("sync-data", folder, f"s3://{BUCKET}/loose/")
     command("pack", folder, f"s3://{BUCKET}/packed/")
+    archive = shutil.make_archive(str(folder), "zip", folder)
+    command("sync-data", archive, f"s3://{BUCKET}/archive.zip")
 
 
-def _store_runs(folder):
-    folder.mkdir()
-    (folder / "train.py").write_text(SCRIPT)
-    (folder / "job.yaml").write_text(JOB)
-    finished = jobkit.submit(folder / "job.yaml", set={"name": "finished"}, nodes=2).wait(120)
-    failed = jobkit.submit(folder / "job.yaml", set={"name": "failed", "fail": True}).wait(120)
-    sweep = jobkit.sweep(folder / "job.yaml", grid={"lr": [1, 2]}, max_parallel=1).wait(120)
+def _make_project(folder):
+    """All runs have the same code and wheel, so that the archive holds one bundle."""
+    shutil.copytree(HERE / "project", folder, ignore=shutil.ignore_patterns("__pycache__"))
+    (folder / "wheels").mkdir()
+    with zipfile.ZipFile(folder / "wheels/greeting-1.0-py3-none-any.whl", "w") as wheel:
+        info = "greeting-1.0.dist-info"
+        wheel.writestr("greeting.py", "WORD = 'hello'\n")
+        wheel.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1.0\n")
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{info}/RECORD", "")
+    return folder
+
+
+def _store_ended_runs(job):
+    finished = jobkit.submit(job, set={"name": "finished"}, nodes=2).wait(PATIENCE)
+    failed = jobkit.submit(job, set={"name": "failed", "fail": True}).wait(PATIENCE)
+    sweep = jobkit.sweep(job, grid={"lr": [1, 2]}, max_parallel=1).wait(PATIENCE)
+    early = jobkit.sweep(job, set={"name": "early"}, grid={"lr": [2, 3, 0]}, stop_early=True).wait(PATIENCE)
     assert (finished.state, failed.exit_code, sweep.state) == ("succeeded", 3, "succeeded")
+    assert early.counts == {"succeeded": 2, "stopped-early": 1}
     return finished.id, sweep.id
 
 
+def _store_cancelled_run(job):
+    run = jobkit.submit(job)
+    wait_until(lambda: log_of(run).count("step 3 loss") == 2, "the third save", timeout=PATIENCE)
+    command("stacks", run.id)
+    assert run.cancel().state == "cancelled"
+
+
+def _start_live_run(job):
+    """The bucket is copied while this runs, when its text is only in the feed."""
+    run = jobkit.submit(job, set={"name": "live", "lr": 0})
+    wait_until(lambda: log_of(run) and run.curves(), "the first score", timeout=PATIENCE)
+
+
+def _store_cache(folder):
+    os.environ["JOBKIT_CACHE"] = str(folder)
+    for source in (["loose/"], ["packed/"], ["archive.zip", "--extract"]):
+        command("sync-data", f"s3://{BUCKET}/{source[0]}", *source[1:])
+    for hold in folder.glob(
+        "**/*.caller-*"
+    ):  # each names this process and machine, and ends with the process
+        hold.unlink()
+
+
 def _copy_bucket(minio, folder):
-    for item in minio.client.list_objects(Bucket=BUCKET)["Contents"]:
-        (folder / item["Key"]).parent.mkdir(parents=True, exist_ok=True)
-        minio.client.download_file(BUCKET, item["Key"], str(folder / item["Key"]))
+    """Returns each object's metadata, which a file cannot hold."""
+    metadata = {}
+    for key in (item["Key"] for item in minio.client.list_objects(Bucket=BUCKET)["Contents"]):
+        reply = minio.client.get_object(Bucket=BUCKET, Key=key)
+        (folder / key).parent.mkdir(parents=True, exist_ok=True)
+        (folder / key).write_bytes(reply["Body"].read())
+        metadata[key] = reply["Metadata"]
+    return metadata
 
 
-def _store_profile(home):
+def _store_home(used, home):
+    for name in ("runs", "submitted"):
+        shutil.copytree(used / name, home / name)
     keys = {"HUAWEICLOUD_SDK_AK": "D" * 20, "HUAWEICLOUD_SDK_SK": "dummy" * 8, "JOBKIT_HOME": str(home)}
     settings = ["--region", "cn-north-4", "--bucket", "obs://lab/jobs", "--flavor", "modelarts.vm.cpu.2u"]
     command(
@@ -113,6 +151,21 @@ def _store_template_checkpoint(output, path):
     os.environ["JOBKIT_OUTPUT"] = str(output)
     toy_trainer().fit()
     shutil.copy(output / "step-0000005.ckpt", path)
+
+
+def _forget_machine(kept, scratch):
+    """Take this machine's name and paths out of the records, and return the files that had some."""
+    places = "|".join(re.escape(str(path)) for path in (scratch, sys.prefix, ROOT, sys.base_prefix))
+    host = re.escape(socket.gethostname())
+    changed = []
+    for file in (path for path in kept.rglob("*") if path.is_file()):
+        before = file.read_bytes()
+        after = re.sub(places.encode(), PLACE.encode(), before)
+        after = re.sub(rf'("host": "| on ){host}\b'.encode(), rf"\g<1>{HOST}".encode(), after)
+        if after != before:
+            file.write_bytes(after)
+            changed.append(file)
+    return changed
 
 
 if __name__ == "__main__":
