@@ -40,8 +40,8 @@ def _commands(text, blocks):
         r"(?:^(?:\$ )? *|\$\(|bin/)(jobkit (?:[^#)$\n]|\$(?!\())*)", shell.replace("\\\n", ""), re.MULTILINE
     )
     lines += re.findall(r"`(jobkit [^`\n]*)`", _FENCED.sub("", text))
-    names = {name.split()[1] for name, _ in commands() if " " in name}
-    return [" ".join(line.split()) for line in lines if line.split()[1] in names]
+    names = tuple(f"{name} " for name, _ in commands())
+    return [" ".join(line.split()) for line in lines if f"{line} ".startswith(names)]
 
 
 def _kind(block):

@@ -35,6 +35,8 @@ def parsed_commands(release):
     known = dict(commands())
     for line in read_examples(release)["commands"]:
         words = shlex.split(line.replace("$run", "run"))
+        if words[-1].startswith("--"):  # a sentence may name an option without its value
+            words.append("VALUE")
         length = 2 if " ".join(words[:2]) in known else 3
         command = known[" ".join(words[:length])]
         yield words[1], command.make_parser(click.Context(command)).parse_args(words[length:])[0]
