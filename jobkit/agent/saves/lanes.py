@@ -71,6 +71,11 @@ class Lanes:
         """Whether the first bare number in this name, which may have passed for a rank, is a counter."""
         return self._is_rank.get(_Slot(name.unit.family, 0)) is False
 
+    def is_undecided(self, name: FileName) -> bool:
+        """Whether a bare number in this name passes for a rank only until the script writes more."""
+        slots = (_Slot(name.unit.family, position) for position in range(len(name.unit.bare_numbers)))
+        return any(slot in self._sightings and slot not in self._is_rank for slot in slots)
+
     def tag_of_pointer(self, text: str) -> str:
         """The tag of the save that a pointer names."""
         return _tag(tuple(map(int, re.findall(r"\d+", text)[-1:])), 1)
