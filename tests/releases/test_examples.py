@@ -4,6 +4,7 @@ import ast
 import pkgutil
 import re
 import shlex
+from pathlib import Path
 
 import click
 import pytest
@@ -18,16 +19,11 @@ from tests.support.programs import ROOT
 from tests.support.reference_commands import commands
 
 pytestmark = pytest.mark.parametrize("release", RELEASES)
-# What the examples take the reader to have.
-FOLDERS = ("data", "mnist", "photos", "corpus", "atlas", "our-documents")
-FILES = ("news.csv", "tumour.h5ad", "server.crt", "ca.crt", "requirements.txt", "prepare.py", "train.sh")
 
 
-@pytest.fixture
-def files(project):
-    write_files(
-        project, dict.fromkeys([*FILES, *(f"{folder}/sample.txt" for folder in FOLDERS)], "# sample\n")
-    )
+def provide(*paths):
+    """Make the files and folders that an example takes its reader to have."""
+    write_files(".", {path if Path(path).suffix else f"{path}/sample.txt": "# sample\n" for path in paths})
 
 
 def parsed_commands(release):
@@ -42,16 +38,18 @@ def parsed_commands(release):
         yield words[1], command.make_parser(click.Context(command)).parse_args(words[length:])[0]
 
 
-def test_the_commands_parse_and_their_templates_take_the_settings(release, files):
+def test_the_commands_parse_and_their_templates_take_the_settings(release, project):
     submitted = [given for name, given in parsed_commands(release) if name in ("submit", "sweep")]
     of_templates = [given for given in submitted if given.get("job") in template_names()]
     assert of_templates
     for given in of_templates:
+        provide(*(item.partition("=")[2] for item in given.get("inputs", ()) if "://" not in item))
         load_job(given["job"], sets=given.get("sets", ()), inputs=given.get("inputs", ()))
 
 
-def test_the_job_files_load(release, files):
+def test_the_job_files_load(release, project):
     for text in read_examples(release)["job files"]:
+        provide(*re.findall(r"(?<![\w./])(?:\./[\w./-]+|\w+\.(?:py|sh|txt)\b)", text))
         is_whole = re.search(r"^(run|extends):", text, re.MULTILINE)
         assert load(text if is_whole else f"run: python train.py\n{text}").warnings == [], text
 
