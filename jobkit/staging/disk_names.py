@@ -171,9 +171,7 @@ def stand_in_for_links(root: str, links: Mapping[str, str]) -> None:
             file.write(os.fsencode(links[path]))
 
     for _ in range(_LONGEST_CHAIN):
-        unfinished = {".", *ends} | {
-            path[: slash.start()] for path in ends for slash in re.finditer("/", path)
-        }
+        unfinished = {".", *ends}.union(*map(_parents, ends))
         ready = [path for path, end in ends.items() if end not in unfinished and os.path.exists(root + end)]
         for path in ready:
             end = root + ends.pop(path)
@@ -183,8 +181,13 @@ def stand_in_for_links(root: str, links: Mapping[str, str]) -> None:
             else:
                 link_or_copy(end, root + path)
         if not ready:  # these hold up the links to the folders that they lie in
+            waiting = {path for path, end in ends.items() if not ends.keys().isdisjoint(_parents(end))}
             for path, end in list(ends.items()):
-                if end not in unfinished or end == "." or f"{path}/".startswith(f"{end}/"):
+                if end in (".", path, *_parents(path)) or not (end in unfinished or path in waiting):
                     write_target(path)
     for path in list(ends):
         write_target(path)
+
+
+def _parents(path: str) -> list[str]:
+    return [path[: slash.start()] for slash in re.finditer("/", path)]

@@ -167,6 +167,6 @@ def refuse_broken_link(folder: str) -> None:
 
 def is_within(path: str, folder: str) -> bool:
     """Say whether `path` is `folder` or lies below it, by their names alone."""
-    if system.WINDOWS and "://" not in folder:
+    if not system.LINUX and "://" not in folder:
         path, folder = system.slashed(path).lower(), system.slashed(folder).lower()
     return path == folder or path.startswith(folder.rstrip("/") + "/")

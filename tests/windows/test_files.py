@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from jobkit import system
 from jobkit.staging.pack import pack
 from jobkit.staging.sync import sync
 from jobkit.storage.api import Storage
@@ -178,6 +179,20 @@ def test_a_name_whose_case_changes_at_the_source_follows(windows, tmp_path):
     found = read_tree(dest)
     assert [found.pop(name) for name in ("A", "Dir/b", "NOTES")] == [b"1", b"2", b"the user's"]
     assert list(found.values()) == [b"the source's"]
+
+
+def test_all_that_moves_files_can_be_imported(windows):
+    root = Path(system.__file__).parents[1]
+    files = [
+        file for name in ("storage", "staging", "runstore") for file in root.glob(f"jobkit/{name}/**/*.py")
+    ]
+    # The holder reads /proc, and moxing exists only on ModelArts.
+    names = [
+        ".".join(file.relative_to(root).with_suffix("").parts)
+        for file in files
+        if file.stem not in ("holder", "mox")
+    ]
+    windows.python("-c", f"import jobkit.job, {', '.join(names)}")
 
 
 def test_locks_are_shared_or_exclusive_and_end_with_their_process(windows, tmp_path):
