@@ -281,7 +281,9 @@ def test_a_run_from_linux_is_pulled_reported_and_removed(windows, jobs, s3_bucke
         assert "Renamed" in jobkit("pull", run.id, "all").stderr
         assert_all_arrived(tmp_path / "all/odd")
         assert len(read_tree(tmp_path / "all/latest")) == 3
-    save = Path(tmp_path, jobkit("pull", f"{run.id}:latest", "save").stdout.strip().replace("\\", "/"))
+    printed = jobkit("pull", f"{run.id}:latest", "save").stdout
+    (save,) = (tmp_path / "save").iterdir()
+    assert printed.strip() == windows.path(save)
     assert read_tree(save) == read_tree(tmp_path / "all/latest")
     assert {b"A", b"a"} < set(read_tree(save).values())
     assert "ok" in jobkit("ckpt", "verify", run.id).stdout
