@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import os
 import re
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Callable, Sequence
 
 from jobkit.errors import CorruptError, NotFoundError
@@ -206,7 +206,7 @@ def make_link(folder: Path, place: str, target: str) -> None:
 
 def inside(folder: Path, relative: str) -> Path:
     """Join a path that came from the bucket, refusing one that would leave `folder`."""
-    if relative.startswith("/") or ".." in relative.split("/"):
+    if PurePath(relative).anchor or ".." in PurePath(relative).parts:
         raise CorruptError(f"The stored path '{relative}' leads outside its folder.")
     return folder / relative
 
