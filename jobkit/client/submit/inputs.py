@@ -180,8 +180,8 @@ class _Preparer:
         for module in sample.needs:
             if not find_spec(module):
                 raise UsageError(
-                    f"making {source} needs the module '{module}'. Run: "
-                    'pip install "modelarts-jobkit[train]"'
+                    f"making {source} needs the module '{module}'. Run: pip install scikit-learn pillow. To train "
+                    'on this machine too, run this instead: pip install "modelarts-jobkit[train]"'
                 )
         if self.dry_run:
             self.on_notice(f"Input '{name}': {source} would be made and stored in the bucket.")
