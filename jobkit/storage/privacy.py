@@ -28,7 +28,7 @@ class ClosedFolders:
         return self._known[folder]
 
 
-def keep_private(path: str | os.PathLike[str], private: bool) -> None:
+def keep_private(path: str | os.PathLike[str], private: bool = True) -> None:
     """Close a copy to others if its original was. Not every way to a bucket carries a mode."""
     if private:
         give_mode(os.fspath(path), PRIVATE)

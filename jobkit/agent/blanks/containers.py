@@ -168,7 +168,10 @@ class _Zip(Container):
             yield self._add(*fields[2], shifts[bisect.bisect(starts, member.header_offset)])
             if number in changed:
                 stream, new = changed[number]
-                for crc_at, size, packed_size in [(entry + 16, *fields[:2]), *self._own_records(member)]:
+                for crc_at, size, packed_size in [
+                    (entry + 16, fields[0], fields[1]),
+                    *self._own_records(member),
+                ]:
                     yield Edit(crc_at, crc_at + 4, struct.pack("<I", new.crc32))
                     yield self._add(*size, new.size - member.file_size)
                     yield self._add(*packed_size, growth[stream.start])
