@@ -24,6 +24,7 @@ from jobkit.storage import disk
 from jobkit.storage.api import Storage
 from jobkit.storage.location import parse
 from jobkit.storage.pool import Pool
+from jobkit.storage.privacy import ClosedFolders, keep_private
 from jobkit.storage.progress import Meter
 from jobkit.storage.store import BROKEN_LINK, ObjectInfo, marks_for, marks_of_mode
 from jobkit.storage.transfer import download_many
@@ -147,6 +148,8 @@ class Listing:
         contents = contents or LiveContents(storage, source, options.extract)
         self.name = contents.name  # None for a folder
         self.base = base_of(source, self.name)
+        origin = parse(self.base)
+        self._closed = ClosedFolders(origin.key) if origin.is_local else None
         # The patterns of a lone archive are about its members.
         self._selection = Selection(SyncOptions() if self.name and options.extract else options)
         objects = contents.objects() if self.name else self._folder(contents, unpack)
@@ -162,6 +165,10 @@ class Listing:
     def url_of(self, path: str) -> str:
         """Return the URL of the object that becomes this path."""
         return self.base + self.layout.renamed.get(path, path)
+
+    def in_closed_folder(self, path: str) -> bool:
+        """Say whether a local source has this file in a folder that only its owner may enter."""
+        return self._closed is not None and self._closed.hold(self.layout.renamed.get(path, path))
 
     def rename(self, name: str) -> None:
         """Give a single file another name at its destination."""
@@ -234,9 +241,14 @@ class Listing:
                 else:
                     yield ObjectInfo(*row, 0)
 
+        def arrived(info: ObjectInfo) -> None:
+            if self.in_closed_folder(info.key):
+                keep_private(os.path.join(folder, info.key))
+            on_file(info)
+
         def fetch_renamed(row: Row) -> None:
             self.fetch(row, os.path.join(folder, row[0]), work, on_bytes)
-            on_file(ObjectInfo(*row, 0))
+            arrived(ObjectInfo(*row, 0))
 
         plain = objects()
         first = next(plain, None)
@@ -249,7 +261,7 @@ class Listing:
                 work_dir=work,
                 verify=self.options.verify,
                 on_bytes=on_bytes,
-                on_file=on_file,
+                on_file=arrived,
             )
         with Pool(8) as pool:
             for row in renamed:

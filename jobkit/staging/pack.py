@@ -160,7 +160,7 @@ class _Writer:
                 if marks.endswith(EXECUTABLE):
                     header.mode = 0o755
                     shard.executable.append(len(shard.paths))
-                if is_private(marks):
+                if is_private(marks) or self._listing.in_closed_folder(path):
                     header.mode &= 0o700
                     shard.private.append(len(shard.paths))
                 write(header.tobuf(tarfile.GNU_FORMAT, "utf-8", "surrogateescape"))

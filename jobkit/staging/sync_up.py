@@ -165,7 +165,10 @@ class SyncUp:
             for path, _, version in rows:
                 source = parse(listing.url_of(path)).key
                 self._storage.upload_file(
-                    source, self._base + path, on_bytes=self._meter.add, private=is_private(version)
+                    source,
+                    self._base + path,
+                    on_bytes=self._meter.add,
+                    private=is_private(version) or listing.in_closed_folder(path),
                 )
                 self._meter.add(files=1)
         elif self._is_local:

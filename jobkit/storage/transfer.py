@@ -12,6 +12,7 @@ from jobkit.storage.api import PathLike, Storage, one_at_a_time
 from jobkit.storage.faults import disk_error, disk_errors
 from jobkit.storage.location import Location, parse
 from jobkit.storage.pool import Pool, cores, map_in_threads
+from jobkit.storage.privacy import ClosedFolders
 from jobkit.storage.relay import Extent, groups
 from jobkit.storage.store import ObjectInfo, Stored
 from jobkit.storage.workers import Workers
@@ -100,12 +101,12 @@ def upload_many(
         report_bytes(stored.size)
         report_file(key, stored)
 
-    def send(key: str) -> None:
-        report_file(
-            key, upload.send_file(storage.bucket(dest), root + key, dest.prefix + key, _ignore, report_bytes)
-        )
+    shared = dest, root, ClosedFolders(root)
 
-    small = Workers(storage, _send_small, (dest, root), small_done, threads=_SMALL_THREADS, warm_up=1000)
+    def send(key: str) -> None:
+        report_file(key, _send(storage, shared, key, report_bytes))
+
+    small = Workers(storage, _send, shared, small_done, threads=_SMALL_THREADS, warm_up=1000)
     # A file of one part is held in memory whole, so fewer of the bigger ones are in flight.
     with _together(small) as submit_large, Pool(8) as medium:
         for key in keys:
@@ -214,9 +215,21 @@ def _fetch_group(storage: Storage, shared: Any, group: list[ObjectInfo]) -> None
         one._replace(fetched=next(contents) if one.info.size else None).run_small()
 
 
-def _send_small(storage: Storage, shared: tuple[Location, str], key: str) -> Stored:
-    dest, root = shared
-    return upload.send_file(storage.bucket(dest), root + key, dest.prefix + key, _ignore, _ignore)
+def _send(
+    storage: Storage,
+    shared: tuple[Location, str, ClosedFolders],
+    key: str,
+    on_bytes: Callable[[int], None] | None = None,
+) -> Stored:
+    dest, root, closed = shared
+    return upload.send_file(
+        storage.bucket(dest),
+        root + key,
+        dest.prefix + key,
+        _ignore,
+        on_bytes or _ignore,
+        private=closed.hold(key) or None,
+    )
 
 
 def _clear(work: str, prefix: str) -> None:

@@ -23,6 +23,7 @@ from jobkit.staging.disk_names import DiskNames, describe_renamed, fit_link, sta
 from jobkit.staging.options import Selection, SyncOptions
 from jobkit.storage.api import Storage, one_at_a_time
 from jobkit.storage.pool import map_in_threads
+from jobkit.storage.privacy import keep_private
 from jobkit.storage.progress import Progress
 
 _NODE_FOLDER = re.compile(rf"{NODE_FOLDER_PREFIX}(\d+)/(.+)", re.DOTALL)
@@ -48,6 +49,7 @@ class _Source:
     size: int
     sha256: str | None = None  # known only for a member of a save
     link: str | None = None
+    private: bool = False
 
 
 class Puller:
@@ -86,6 +88,7 @@ class Puller:
                 self._storage.download_file(
                     source.url, inside(dest, path), sha256=source.sha256, on_bytes=count
                 )
+                keep_private(inside(dest, path), source.private)
             except CorruptError:
                 damaged.append(path)
             except NotFoundError:  # the script or retention may just have removed it
@@ -177,7 +180,7 @@ class Puller:
                     path = f"{unit}{UNCONFIRMED_SUFFIX}{path[len(unit) :]}"
                 node = 0 if manifest.series == SHARDED_SERIES else max(manifest.node, file.node)
                 url = self._store.file_url(file)
-                yield modified, _Source(node, path, url, file.size, file.sha256, file.link)
+                yield modified, _Source(node, path, url, file.size, file.sha256, file.link, file.private)
             whole.update(paths if manifest.whole else ())
 
     def _plain_files(self) -> Iterator[tuple[float, _Source]]:

@@ -29,6 +29,7 @@ from jobkit.model import records
 from jobkit.model.packages import NOTE_FILE, WHEEL_FOLDER, PackagesNote
 from jobkit.model.resolved_job import ResolvedJob
 from jobkit.storage.disk import is_private_file
+from jobkit.storage.privacy import ClosedFolders
 from jobkit.units import count, format_size
 
 MAX_SIZE = 256 * 1024 * 1024  # before compression
@@ -102,7 +103,8 @@ def build_bundle(
             if packages:
                 archive.add(_Member(NOTE_FILE, Path()), records.dump(PackagesNote(packages.digest, in_code)))
             _add_runtime(archive)
-        if any(member.private for member in members):
+        closed = ClosedFolders(code or Path())
+        if any(member.private or closed.hold(member.name.removeprefix("code/")) for member in members):
             path.chmod(0o600)
             archive.digest.update(
                 b"%d" % system.user_id()

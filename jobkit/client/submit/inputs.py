@@ -34,8 +34,9 @@ from jobkit.staging.options import Selection, SyncOptions
 from jobkit.staging.placeholders import POINTER_SIZES, broken_link, refuse_pointer
 from jobkit.storage.api import Storage
 from jobkit.storage.location import join, parse
+from jobkit.storage.privacy import ClosedFolders
 from jobkit.storage.progress import Progress
-from jobkit.storage.store import BROKEN_LINK, is_private, marks_of_mode
+from jobkit.storage.store import BROKEN_LINK, PRIVATE, is_private, marks_of_mode
 from jobkit.storage.transfer import upload_many
 from jobkit.units import count, format_size
 
@@ -277,11 +278,14 @@ def _scan(path: Path, skip: Path | None = None) -> _LocalData:
         if path.is_symlink() and not path.exists():
             raise broken_link(str(path))
         if not path.is_dir():
-            return _LocalData(path.parent, [_describe(path.name, path.stat())] if path.is_file() else [])
+            files = [_describe(path.name, path.stat())] if path.is_file() else []
+            return _LocalData(path.parent, _as_reached(path.parent, files))
         skipped = [skip.stat()] if skip and skip.is_dir() else []
         found = sorted(_walk(str(path), "", [*skipped, path.stat()]))
         broken = [file.key for file in found if file.size == _NO_TARGET]
-        return _LocalData(path, [file for file in found if file.size != _NO_TARGET], broken)
+        return _LocalData(
+            path, _as_reached(path, [file for file in found if file.size != _NO_TARGET]), broken
+        )
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
@@ -325,6 +329,17 @@ def _walk(folder: str, prefix: str, visited: list[os.stat_result]) -> Iterator[_
             yield _describe(prefix + entry.name, status)
         elif entry.is_dir() and not (status.st_ino and any(os.path.samestat(status, one) for one in visited)):
             yield from _walk(entry.path, f"{prefix}{entry.name}/", [*visited, status])
+
+
+def _as_reached(folder: Path, files: list[_LocalFile]) -> list[_LocalFile]:
+    """Mark the files in closed folders as private, as their upload will."""
+    closed = ClosedFolders(folder)
+    return [
+        file._replace(marks=PRIVATE + file.marks)
+        if closed.hold(file.key) and not is_private(file.marks)
+        else file
+        for file in files
+    ]
 
 
 def _describe(key: str, status: os.stat_result) -> _LocalFile:
