@@ -149,7 +149,8 @@ class Shipping:
         }
         for url, place in self._outputs.unsent().items():
             status = os.stat(place)
-            files[url] = HeldFile(place, status.st_size, status.st_mtime_ns)
+            private = self._tree.is_private(self._tree.relative(place) or "")
+            files[url] = HeldFile(place, status.st_size, status.st_mtime_ns, private=private)
         streams = [stream.unsent() for stream in self._courier.writers]
         manifests = watcher.publisher.unpublished() if watcher.publisher else []
         is_all = not watcher.problem and not watcher.events.unreadable
@@ -183,8 +184,8 @@ class Shipping:
             self._calls.put([Line(event["rank"], {}, {}, event) if event["kind"] == "commit" else None])
 
     def _may_be_cut_short(self, path: str) -> bool:
-        """Whether the ranks' death may have hit a plain output that a script could take for a checkpoint."""
-        if self._watcher.withholds(path):
+        """Whether the ranks' death may have hit a plain output that a script could read back."""
+        if self._watcher.withholds(path) or self._outputs.is_unfinished(path):
             return True
         try:
             with self._tree.locate(path).open("rb") as file:
