@@ -109,7 +109,7 @@ class Agent:
         self._platform = platform
         self._run = run
         self._worker = worker
-        # Where node 0 has named the trial, its word counts for more than this node's copy of the bucket.
+        # Where another node has named the trial, its word counts for more than this node's copy of the bucket.
         self._trusts_results = not is_named or platform.shares_bucket()
         self._node = platform.node()
         self._peers: Peers | None = None
@@ -165,7 +165,7 @@ class Agent:
                 raise
             return self._write(judge_attempt(self._run, last + 1, Cause(FailureKind.SETUP, str(error))))
         try:
-            if self._worker and not self._agree_on_trial(peers):
+            if self._worker and not self._agree_on_trial(peers, self._worker):
                 return None
             # Restart counters differ between nodes, so the number comes from what they see in the bucket.
             attempt = max(peers.gather("last attempt", last).values()) + 1
@@ -193,14 +193,19 @@ class Agent:
             self._peers = None
             peers.close()
 
-    def _agree_on_trial(self, peers: Peers) -> bool:
-        """Whether all nodes are at this trial. One that differs from node 0 goes there, and all meet again."""
+    def _agree_on_trial(self, peers: Peers, worker: Run) -> bool:
+        """Whether all nodes are at this trial. If not, they move to one trial and meet again."""
         trials = peers.gather("trial", self._run.id)
         if set(trials.values()) == {self._run.id}:
             return True
         peers.gather("heard", None)
-        if trials.get(0, self._run.id) != self._run.id:
-            raise Elsewhere(trials[0])
+        agreed = trials.get(0, self._run.id)
+        if (
+            not self._platform.shares_bucket()
+        ):  # a new pod may have lost files of a trial that the others ended
+            agreed = min(trials.values(), key=worker.trials.index)
+        if agreed != self._run.id:
+            raise Elsewhere(agreed)
         return False
 
     def _close_abandoned(self, attempt: int) -> None:
