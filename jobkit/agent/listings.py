@@ -11,12 +11,14 @@ from typing import Iterator
 
 from jobkit.agent.context import AttemptContext
 from jobkit.agent.modelarts.download_checks import FOR_PODS, version_like
+from jobkit.agent.sharing import can_share, read_together
 from jobkit.errors import ChangedError, NotFoundError, StagingError
 from jobkit.model.resolved_job import Input
 from jobkit.runstore.agreement import fetch_agreed
 from jobkit.staging.contents import Contents, LiveContents, SavedContents, base_of, save, single_file
 from jobkit.staging.listing import require_source
 from jobkit.storage import disk
+from jobkit.storage.api import Storage
 from jobkit.storage.location import parse
 from jobkit.storage.progress import Meter
 from jobkit.storage.store import ObjectInfo
@@ -36,8 +38,7 @@ def agree_on_listing(context: AttemptContext, name: str, provided: Input | None)
         _hand_round(context, name, path)
     else:
         context.gather(f"listed {name}", None)
-        if context.node:
-            context.interruptibly(lambda: context.storage.download_file(url, path))
+        _fetch_on_other_nodes(context, name, path)
     return SavedContents(path, url)
 
 
@@ -131,6 +132,20 @@ def _make(context: AttemptContext, name: str, provided: Input | None, path: Path
     save(contents, path, lambda number: meter.add(files=number))
     if not any(info.size or not info.key.endswith("/") for info in SavedContents(path, url).objects()):
         require_source(storage, (provided or item).source)  # an empty listing is not worth keeping
+
+
+def _fetch_on_other_nodes(context: AttemptContext, name: str, path: Path) -> None:
+    """The listing of many small files could outweigh them, if each node read it from the bucket."""
+    url = context.run.listing(name)
+
+    def fetch(storage: Storage) -> None:
+        if context.node:
+            storage.download_file(url, path)
+
+    if can_share(context, url):
+        read_together(context, f"listing {name}", [url], fetch)
+    else:
+        context.interruptibly(lambda: fetch(context.storage))
 
 
 def _hand_round(context: AttemptContext, name: str, path: Path) -> None:

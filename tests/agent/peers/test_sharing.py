@@ -60,6 +60,7 @@ def test_the_bucket_serves_inputs_once_and_nothing_that_a_node_holds(
         jobs.await_flag(f"saved-{node}")
     assert 27 <= mebibytes("data") < 27 * 1.1
     assert sum(count for key, count in proxy.keys("GET").items() if "/code/" in key) == 1
+    assert [count for key, count in proxy.keys("GET").items() if "/listings/" in key] == [1, 1, 1]
     shutil.rmtree(datasets.data_folder(str(datasets.cache_root())))  # node 0's
     served.clear()
     jobs.flag("go")
