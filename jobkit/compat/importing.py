@@ -17,7 +17,7 @@ STAND_INS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "path")
 def stand_in(name: str) -> None:
     """Replace the module being imported with the real one, or else with the stand-in.
 
-    The order of sys.path cannot do this, since PYTHONPATH comes before site-packages.
+    The stand-ins come first on the path, so that an image's moxing is loaded from here too.
     """
     spec = _find_real(name)
     if spec is None:
@@ -28,6 +28,8 @@ def stand_in(name: str) -> None:
     sys.modules[name] = importlib.util.module_from_spec(spec)
     if spec.loader is not None:
         spec.loader.exec_module(sys.modules[name])
+    if name == "moxing" and job_facts().run_url:
+        importlib.import_module("jobkit.compat.moxing.beside_real").divert_output_url()
     if name == "moxing" and job_facts().url_map:
         sys.stderr.write(f"jobkit: 'url_map' has no effect on the image's own moxing ({spec.origin}).\n")
 

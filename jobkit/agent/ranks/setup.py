@@ -124,7 +124,7 @@ def _inherited_environment(facts: NodeFacts) -> dict[str, str]:
         "PYTHONIOENCODING": "utf-8",
         **env,
         "PYTHONUNBUFFERED": "1",
-        "PYTHONPATH": os.pathsep.join(filter(None, [runtime, env.get("PYTHONPATH"), STAND_INS])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [runtime, STAND_INS, env.get("PYTHONPATH")])),
         "PATH": os.pathsep.join([*_python_folders(facts.control), env.get("PATH", os.defpath)]),
         "PWD": str(facts.code),
     }

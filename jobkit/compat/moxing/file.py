@@ -339,11 +339,15 @@ def shift(src: str = "os", dst: str = "mox") -> None:
         raise ValueError(f"shift({src!r}, {dst!r}) is not supported. Use shift('os', 'mox').")
     while _originals:
         setattr(*_originals.pop())
-    if src == "mox":
-        return
+    if src == "os":
+        shift_for(is_url)
+
+
+def shift_for(is_ours: Callable[[Any], bool]) -> None:
+    """Send those calls of the standard library here in which `is_ours` accepts a path."""
     for module, name, for_urls, paths in _replacements():
         original = getattr(module, name)
-        shifted = _Shifted(original, for_urls, paths)
+        shifted = _Shifted(original, for_urls, paths, is_ours)
         for able in (able for able in _CAPABILITIES if original in able):
             able.add(shifted)
         _originals.append((module, name, original))
@@ -356,12 +360,18 @@ class _Shifted:
     A function would not do: it would turn into a method where a class keeps `os.stat` as an attribute.
     """
 
-    def __init__(self, original: Callable[..., Any], for_urls: Callable[..., Any], paths: int) -> None:
+    def __init__(
+        self,
+        original: Callable[..., Any],
+        for_urls: Callable[..., Any],
+        paths: int,
+        is_ours: Callable[[Any], bool],
+    ) -> None:
         functools.update_wrapper(self, original)
-        self._original, self._for_urls, self._paths = original, for_urls, paths
+        self._original, self._for_urls, self._paths, self._is_ours = original, for_urls, paths, is_ours
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        has_url = any(map(is_url, arguments[: self._paths])) or any(map(is_url, keywords.values()))
+        has_url = any(map(self._is_ours, [*arguments[: self._paths], *keywords.values()]))
         return (self._for_urls if has_url else self._original)(*arguments, **keywords)
 
     def __reduce__(self) -> str:

@@ -52,7 +52,8 @@ class MoxingStore(Store):
         if problem:
             raise UsageError(f"The moxing storage driver works only in a ModelArts image: {problem}")
         self.root = f"{scheme}://{bucket}/"
-        self._file = importlib.import_module("moxing").file
+        file = importlib.import_module("moxing").file
+        self._file = getattr(file, "__wrapped__", file)  # in a rank, the stand-in is in front of it
         self._least_lead = float("-inf")  # the store's clock is at least this far ahead of the monotonic one
 
     def list(self, prefix: str, start_after: str = "") -> Iterator[ObjectInfo]:

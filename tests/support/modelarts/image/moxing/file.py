@@ -95,6 +95,25 @@ def copy(src_url, dst_url):
         write(dst_url, file.read(), binary=True)
 
 
+def copy_parallel(src_url, dst_url):
+    if "://" in src_url:
+        names = [key for key in _under(src_url) if key and not key.endswith("/")]
+    else:
+        names = [
+            os.path.relpath(f"{at}/{name}", src_url) for at, _, names in os.walk(src_url) for name in names
+        ]
+    for name in names:
+        if "://" not in dst_url:
+            os.makedirs(os.path.dirname(f"{dst_url}/{name}"), exist_ok=True)
+        copy(f"{src_url.rstrip('/')}/{name}", f"{dst_url.rstrip('/')}/{name}")
+
+
+def shift(src, dst):
+    """Only `os.path.exists`, of all that the real one replaces."""
+    exists = os.path.exists
+    os.path.exists = lambda path: bool(_under(path)) if "://" in str(path) else exists(path)
+
+
 def remove(url, recursive=False):
     if not stat(url).is_directory:
         _ask("delete", url)
