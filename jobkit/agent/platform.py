@@ -79,6 +79,9 @@ class Platform:
     def begin_share(self, worker: Run) -> None:
         """Called in a sweep's worker before its first trial."""
 
+    def reopen_trial(self, trial: str) -> None:
+        """Called in a worker that follows another node to a trial, which it may have ended before."""
+
     def end_trial(self, trial: str) -> None:
         """Called in a worker when it is done with a trial."""
 

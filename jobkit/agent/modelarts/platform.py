@@ -17,13 +17,14 @@ from jobkit.agent.modelarts import rank_table
 from jobkit.agent.modelarts.channels import Channels
 from jobkit.agent.modelarts.launch import DIRECT_FILE, KEY_VARIABLE, Launch, unseal
 from jobkit.agent.modelarts.pruning import Pruner
-from jobkit.agent.modelarts.receipts import Receipts
+from jobkit.agent.modelarts.receipts import Receipts, successes
 from jobkit.agent.modelarts.siblings import Siblings, is_under_mpirun
 from jobkit.agent.platform import LAUNCH_FILE, TABLE_ALONE, Platform
 from jobkit.errors import JobkitError
 from jobkit.model import records
 from jobkit.model.resolved_job import Input, ResolvedJob
 from jobkit.model.run import CANCELLED_EXIT_CODE, Run
+from jobkit.runstore.history import load_run
 from jobkit.staging.packs.index import INDEX
 from jobkit.storage.api import Storage
 from jobkit.storage.drivers import mox
@@ -49,6 +50,10 @@ class ModelArts(Platform):
     def run(self, agent: Callable[[], int]) -> int:
         def lead() -> int:
             self._take_route()
+            if not self.shares_bucket() and not self._launch.is_worker:
+                run = load_run(self.storage(self._launch.join), self._launch.run)
+                for file in successes(self._channels, run.submission.first_attempt):
+                    file.unlink()  # so the run goes on from its last checkpoint
             code = agent()
             return 0 if code == CANCELLED_EXIT_CODE else code  # or the platform would start it again
 
@@ -96,6 +101,10 @@ class ModelArts(Platform):
             self._receipts.reopen_unconfirmed()
         elif "channels" in self._launch.routes and self._node == 0:
             self.storage(worker.job.timeouts.flush).write_bytes(f"{worker.url}/{DIRECT_FILE}", b"")
+
+    def reopen_trial(self, trial: str) -> None:
+        if self._receipts:
+            self._receipts.withdraw(trial)
 
     def end_trial(self, trial: str) -> None:
         if self._receipts:

@@ -1,7 +1,8 @@
 """Tells which of a worker's trials the platform has uploaded whole, where results go through channels.
 
 The platform uploads in any order, so a trial's result does not vouch for its files. Each node writes a receipt
-once it has seen them all taken. With all receipts the trial has ended; without them a new pod takes it up again.
+once it has seen them all taken. With all receipts the trial has ended; without them a new pod takes it up again,
+and brings the other nodes back to it. They then withdraw their receipts by emptying them.
 """
 
 from __future__ import annotations
@@ -20,6 +21,17 @@ from jobkit.storage import disk
 _TICK_SECONDS = 0.5
 
 
+def successes(channels: Channels, first_attempt: int = 1) -> list[Path]:
+    """The results of success that this pod came with. The last pod may have been lost before their files went up."""
+    found = []
+    for file in channels.history().glob("attempts/*/result.json"):
+        with suppress(CorruptError):  # the agent reports that
+            result = records.load(AttemptResult, file.read_bytes(), str(file))
+            if result.cause is None and result.attempt >= first_attempt:
+                found.append(file)
+    return found
+
+
 class Receipts:
     """One node's watch over the uploads of the trials that it has ended."""
 
@@ -35,14 +47,19 @@ class Receipts:
             if not all(
                 self._came_with_receipt(trial, node) for node in range(self._worker.job.resources.nodes)
             ):
-                for file in self._channels.of(trial).history().glob("attempts/*/result.json"):
-                    with suppress(CorruptError):  # the agent reports that
-                        if records.load(AttemptResult, file.read_bytes(), str(file)).cause is None:
-                            file.unlink()
+                for file in successes(self._channels.of(trial)):
+                    self.withdraw(trial)
+                    file.unlink()
+
+    def withdraw(self, trial: str) -> None:
+        """A trial that runs again writes files for which no earlier receipt or watch can vouch."""
+        self._watches.pop(trial, None)
+        if self._has_own_receipt(trial):
+            rewrite(self._carried / receipt_path(trial, self._node), b"")
 
     def watch(self, trial: str) -> None:
         """Begin to watch for the upload of an ended trial."""
-        if not self._came_with_receipt(trial, self._node):
+        if not self._has_own_receipt(trial):
             folder = self._channels.of(trial).output()
             marker = self._channels.output() / "markers" / f"{trial}-{self._node}.txt"
             self._watches[trial] = UploadWatch([folder, self._carried / trial], marker)
@@ -60,7 +77,12 @@ class Receipts:
                     self._drop_checkpoints(trial)
 
     def _came_with_receipt(self, trial: str, node: int) -> bool:
-        return (self._channels.history().parent / receipt_path(trial, node)).exists()
+        file = self._channels.history().parent / receipt_path(trial, node)
+        return file.exists() and file.stat().st_size > 0
+
+    def _has_own_receipt(self, trial: str) -> bool:
+        file = self._carried / receipt_path(trial, self._node)
+        return file.stat().st_size > 0 if file.exists() else self._came_with_receipt(trial, self._node)
 
     def _drop_checkpoints(self, trial: str) -> None:
         own, carried = self._channels.of(trial).output(), self._carried / trial

@@ -28,14 +28,14 @@ _SPARE_STARTS = 3  # the agents count a trial's restarts; this only ends a loop 
 
 
 class Elsewhere(BaseException):
-    """Node 0 is at another trial. Nodes that cannot read the bucket may differ on which have ended."""
+    """The nodes are to meet at another trial. Nodes that cannot read the bucket may differ on which have ended."""
 
     def __init__(self, trial: str) -> None:
         self.trial = trial
 
 
 class Worker:
-    """Calls `run_trial` for each trial, with whether node 0 has named it.
+    """Calls `run_trial` for each trial, with whether another node has named it.
 
     That returns 0 to go on, or the code with which the worker exits, or it raises `Elsewhere`.
     """
@@ -55,13 +55,15 @@ class Worker:
             code, named = self._see_through(trials[place], bool(named))
             if code:
                 return code
-            if not named:
+            if named:
+                self._platform.reopen_trial(named)
+            else:
                 self._platform.end_trial(trials[place])
             place = trials.index(named) if named else place + 1
         return 0
 
     def _see_through(self, trial: str, is_named: bool) -> tuple[int, str]:
-        """Return the agent's code, and the trial that node 0 is at if that is another."""
+        """Return the agent's code, and the trial that another node has named, if any."""
         for _ in range(self._run.job.restart.times + _SPARE_STARTS):
             if self._terminated:
                 break

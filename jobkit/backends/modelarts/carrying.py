@@ -68,7 +68,8 @@ def is_direct(worker: Run, storage: Storage) -> bool:
 def has_receipts(worker: Run, trial: str, storage: Storage) -> bool:
     """Whether every node of the worker has seen the trial's files uploaded."""
     nodes = range(worker.job.resources.nodes)
-    return all(storage.stat(f"{carried_url(worker)}/{receipt_path(trial, node)}") for node in nodes)
+    receipts = (storage.stat(f"{carried_url(worker)}/{receipt_path(trial, node)}") for node in nodes)
+    return all(receipt and receipt.size for receipt in receipts)
 
 
 def tidy_after_worker(worker: Run, storage: Storage) -> None:
