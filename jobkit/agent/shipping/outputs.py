@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import shutil
 import threading
@@ -33,6 +34,7 @@ SETTLE_SECONDS = 2.0
 GROWING_SECONDS = 30.0  # how often a file that never rests, such as a log, is copied as it is
 _LARGEST_GROWING = 32 << 20
 _MOST_NOTED_BLANKS = 10_000  # a file with more is a log, from which no script reads its settings
+_PICKLES = (".pkl", ".pickle")
 _CHOOSE_SECONDS = 0.25
 _FENCE_SECONDS = 1.0
 
@@ -65,6 +67,7 @@ class Outputs:
             str, tuple[str | None, float]
         ] = {}  # by key: the file to send or None, and since when
         self._growing: set[str] = set()  # the files that were last queued before they had rested
+        self._had_content: set[str] = set()  # the files whose stored version is not empty
         self._links, self._stored_links = dict(links), dict(links)
         self._final = False
         self._chosen_at = self._fence_checked = float("-inf")
@@ -73,6 +76,9 @@ class Outputs:
         """An extra folder may hold files that never reached the bucket. Only its old weights are left alone."""
         patterns = self._context.run.job.checkpoints.patterns
         for path in files:
+            with suppress(OSError):
+                if storable(path) in self._stored and self._tree.locate(path).stat().st_size:
+                    self._had_content.add(path)
             is_new = path not in claimed and storable(path) not in self._stored
             if is_new and path.partition("/")[0] in self._tree.extras and not holds_weights(path, patterns):
                 self.note_changed(path)
@@ -118,11 +124,11 @@ class Outputs:
         """Nothing writes any more, so all is due. Returns the files that are stored as unconfirmed."""
         doubtful = [
             path
-            for path in self._dirty
+            for path in [*self._dirty, *filter(self.is_unfinished, self._growing - self._dirty.keys())]
             if not is_saved(path) and not is_scratch(path) and self._is_file(path) and is_doubtful(path)
         ]
         for path in doubtful:  # under its own name it would replace a whole one, and be restored
-            del self._dirty[path]
+            self._dirty.pop(path, None)
             with self._lock:
                 self._due.pop(storable(path), None)
             self._queue(storable(path) + UNCONFIRMED_SUFFIX, path)
@@ -132,6 +138,14 @@ class Outputs:
         self._final = True
         self.choose_due(is_saved, lambda path: False)
         return doubtful
+
+    def is_unfinished(self, path: str) -> bool:
+        """Whether a file shows that its writer has not got to its end."""
+        with suppress(OSError):
+            size = self._tree.locate(path).stat().st_size
+            if not size or (size <= _LARGEST_GROWING and path.endswith((".json", *_PICKLES))):
+                return self._is_cut(path, self._tree.locate(path).read_bytes())
+        return False
 
     def unsent(self) -> dict[str, str]:
         """The place of each file that is due, by the URL that it should have."""
@@ -161,6 +175,17 @@ class Outputs:
             errors = list(filter(None, map_in_threads(self._mirror, batch, PARALLEL_FILES)))
             if errors:
                 raise errors[0]
+
+    def _is_cut(self, path: str, data: bytes) -> bool:
+        """A script that rewrites a file empties it first. Only the first value counts, as in lines of JSON."""
+        if not data:
+            return path in self._had_content
+        if path.endswith(".json") and data.lstrip()[:1] in (b"{", b"["):
+            try:
+                json.JSONDecoder().raw_decode(data.decode(errors="replace").lstrip())
+            except (ValueError, RecursionError):
+                return True
+        return path.endswith(_PICKLES) and data[:1] == b"\x80" and not data.endswith(b".")
 
     def _queue(self, key: str, path: str | None) -> None:
         with self._lock:
@@ -223,10 +248,14 @@ class Outputs:
 
         storage, private = context.background_storage, self._tree.is_private(path)
         send_output(context, storage, source, blanks, url, before_publish, self._on_bytes, private)
+        (self._had_content.add if searched.size else self._had_content.discard)(path)
 
     def _send_so_far(self, source: Path, url: str, path: str) -> None:
         """Store what a growing file holds now. Its writer's buffer may have ended in the middle of a secret."""
         data, secrets = source.read_bytes(), self._context.file_secrets.values()
+        if self._is_cut(path, data):  # the node may be lost before it could send a better one
+            return
+        (self._had_content.add if data else self._had_content.discard)(path)
         unfinished = unfinished_secret(data, secrets)
         if unfinished >= SHORTEST_SECRET:
             data = data[:-unfinished]
