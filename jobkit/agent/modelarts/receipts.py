@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from jobkit.agent.modelarts.channels import Channels
 from jobkit.agent.modelarts.launch import CARRIED_FOLDER, receipt_path

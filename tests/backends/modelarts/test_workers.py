@@ -3,6 +3,8 @@
 import pytest
 
 import jobkit
+from jobkit.model import records
+from jobkit.model.run import AttemptResult, AttemptStart
 from tests.backends.modelarts.test_contract import ModelArtsHarness
 from tests.support.backend_contract import PATIENCE, log_of
 from tests.support.modelarts.fixtures import MOXING_IMAGE
@@ -63,3 +65,41 @@ def test_through_channels_a_cancelled_trial_costs_the_others_nothing(cloud, subm
         reader, inputs={"w": f"run://{sweep.id}/best"}, after=sweep.id, backend="modelarts"
     )
     assert (follower.wait(PATIENCE).state, log_of(follower)) == ("succeeded", "9\n")
+
+
+NOTE_TAKER = """
+import os, sys, time
+from jobkit import job
+(job.output_dir() / "note.txt").write_text("from node " + os.environ["NODE_RANK"])
+print("trial %s has written" % sys.argv[1], flush=True)
+if sys.argv[1] == "2" and os.environ["JOBKIT_ATTEMPT"] == "1":
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("lost, survivors_rerun", [(1, True), (1, False), (0, False)])
+def test_a_trial_whose_files_went_with_one_pod_runs_again(cloud, submit, lost, survivors_rerun):
+    cloud.install.uploads_while_running, cloud.install.survivors_rerun = False, survivors_rerun
+    job = submit.file(
+        NOTE_TAKER, run="python train.py ${{params.x}}", params={"x": 0}, resources={"nodes": 2}
+    )
+    sweep = jobkit.sweep(job, grid="x=1,2", max_parallel=1, backend="modelarts")
+    wait_until(lambda: cloud.jobs and cloud.jobs[0].log().count("trial 2 has") == 2, "trial 2", PATIENCE)
+    cloud.jobs[0].pods[0].sync()
+    cloud.jobs[0].replace_pod(lost)
+    assert sweep.wait(PATIENCE).state == "succeeded"
+    storage = sweep.runs[0].session.storage
+    for run in sweep.runs:
+        stored = [info.key for info in storage.list(f"{run.url}/output")]
+        assert (stored, run.status().attempt) == (["@node1/note.txt", "note.txt"], 2)
+
+
+def test_a_success_that_went_up_without_its_files_does_not_end_a_lone_run(cloud, submit):
+    cloud.queue_held = True
+    handle = submit("import os; open(os.environ['JOBKIT_OUTPUT'] + '/note.txt', 'w').write('noted')")
+    storage, left = handle.session.storage, f"{handle.url}/carried/attempts/1"
+    storage.write_bytes(f"{left}/start.json", records.dump(AttemptStart(1, 0.0)))
+    storage.write_bytes(f"{left}/result.json", records.dump(AttemptResult(1, 1.0, None, final=True)))
+    cloud.queue_held = False
+    assert handle.wait(PATIENCE).state == "succeeded"
+    assert storage.read_bytes(f"{handle.url}/output/note.txt") == b"noted"
