@@ -293,6 +293,8 @@ class Collector:
         )
         self._current[lane] = draft
         self._recent.append(draft)
+        if self._lanes.is_undecided(name):  # net-1.ckpt passes for rank 1's file, but may be a whole save
+            lane = lane._replace(rank=self._lanes.first)
         if lane.rank == self._lanes.first:
             self.scores.saved(lane, draft.part, now)
         return draft
