@@ -24,7 +24,7 @@ from tests.support.programs import (
 
 _WITHOUT_WHEELS = ("esdk-obs-python", "crcmod")
 # pip follows neither the needs of those two, nor needs that only Windows has.
-_ALSO_NEEDED = ("pycryptodome", "colorama")
+_ALSO_NEEDED = ("pycryptodome", "colorama", "numpy<2")  # NumPy 2 calls C functions that Wine 8.0 lacks
 _LOCALE = "zh_CN.UTF-8"
 
 
