@@ -84,8 +84,10 @@ class Program:
 
     @property
     def is_wrapper(self) -> bool:
-        """Whether it starts another command, as `nohup` does."""
-        return bool(_WRAPPER.fullmatch(self.executable))
+        """Whether it starts another command, as `nohup` and the entrance to jobkit's sandbox do."""
+        return bool(_WRAPPER.fullmatch(self.executable)) or self.target.endswith(
+            "/jobkit/compat/private_root.py"
+        )
 
     @property
     def is_launcher(self) -> bool:

@@ -64,12 +64,8 @@ class Sandbox:
         self._write_plan(inputs)
         # Without the second, a rank would take the private /cache for jobkit's own.
         variables = {"JOBKIT_SANDBOX": str(self._folder), "JOBKIT_CACHE": str(cache_root())}
-        return [
-            dataclasses.replace(
-                launch, command=self._command(self._method, launch.command), env={**variables, **launch.env}
-            )
-            for launch in launches
-        ]
+        words = tuple(self._command(self._method, []))
+        return [dataclasses.replace(one, sandbox=words, env={**variables, **one.env}) for one in launches]
 
     def close(self, all_sent: bool) -> None:
         """Free the disk, but never of results that exist nowhere else."""

@@ -396,7 +396,11 @@ class Scripts:
                 and (program.is_python or known.program.is_shell or known.program.is_question)
             )
             passes_on = program.is_shell or program.is_wrapper or program.starts_for_the_job
-            if is_new and (program.is_python or (is_command and not (program.is_tool or program.is_wrapper))):
+            if (
+                is_new
+                and not program.is_wrapper
+                and (program.is_python or (is_command and not program.is_tool))
+            ):
                 self._follow_unannounced(pid, program, above)
             below = processes.children(pid) if passes_on or not program.is_python else []
             queue += [(child, [pid, *above], is_command and passes_on) for child in below]

@@ -63,6 +63,7 @@ class Launch:
     rank: int | None  # None for MindSpore's scheduler process
     command: list[str]
     env: dict[str, str]
+    sandbox: tuple[str, ...] = ()  # the words that start the command inside one
 
 
 def plan_launches(run: Run, facts: NodeFacts, cluster: Cluster, extra: list[dict[str, str]]) -> list[Launch]:

@@ -52,6 +52,7 @@ class Starts:
         ):
             return False
         words = {word for text in self._texts for word in re.findall(r"[\w./-]+", text)}
+        words.update(["bwrap"] if "bubblewrap" in self._launch.sandbox else [])
         files = filter(None, map(self._file_of, words)) if os.geteuid() else ()
         return not any(os.stat(file).st_mode & (stat.S_ISUID | stat.S_ISGID) for file in files)  # as sudo is
 

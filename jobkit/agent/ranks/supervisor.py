@@ -181,7 +181,7 @@ class Ranks:
 
         def spawn(env: dict[str, str]) -> int:
             process = subprocess.Popen(
-                launch.command,
+                [*launch.sandbox, *launch.command],
                 env=env,
                 cwd=self._context.workspace.code,
                 stdin=subprocess.DEVNULL,

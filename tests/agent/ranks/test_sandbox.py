@@ -34,6 +34,13 @@ sys.exit(job.attempt() == 1)
 """
 
 
+def test_a_launch_script_is_judged_as_it_is_outside(jobs):
+    shutil.copy(shutil.which("false"), jobs.code / "fit")
+    (jobs.code / "run.sh").write_text("python train.py; ./fit | cat")
+    status = jobs.submit("", run="bash run.sh", sandbox=True).wait()
+    assert (status.state, status.message) == ("failed", "Rank 0 (fit) exited with code 1.")
+
+
 def test_each_node_and_attempt_starts_empty_and_loses_nothing(folder_lab, private_home):
     lab, had_cache = folder_lab, os.path.exists("/cache")
     (lab.code / "look.py").write_text(LOOK)
