@@ -46,8 +46,12 @@ class Collector:
         held: HeldFiles,
         new_part: Callable[[int], Part],
         release: Callable[[str], None],
+        on_save: Callable[[object, Part, str], None],
     ) -> None:
-        """`release` is told of a file that seemed to belong to a save, and is a plain output after all."""
+        """`release` is told of a file that seemed to belong to a save, and is a plain output after all.
+
+        `on_save` gets the lane, the part and the first file of each save that takes the node's scores.
+        """
         self.claimed: dict[str, str] = {}  # the key of each file on disk that belongs to a save
         self.changed: dict[str, Part] = {}
         self.deleted: list[str] = []
@@ -60,6 +64,7 @@ class Collector:
         self._held = held
         self._new_part = new_part
         self._release = release
+        self._on_save = on_save
         self._current: dict[Lane, Draft] = {}
         self._recent: deque[Draft] = deque(maxlen=_RECENT_PARTS)
         self._open: dict[str, Draft] = {}
@@ -297,6 +302,7 @@ class Collector:
             lane = lane._replace(rank=self._lanes.first)
         if lane.rank == self._lanes.first:
             self.scores.saved(lane, draft.part, now)
+            self._on_save(lane, draft.part, name.path)
         return draft
 
     def _adopt_loose(self, draft: Draft, weights: FileName, now: float) -> None:

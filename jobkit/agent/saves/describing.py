@@ -11,6 +11,7 @@ from jobkit.agent.saves.layouts import loaded_folder
 from jobkit.agent.saves.parts import Form, Member
 from jobkit.model.file_names import read_name, shown
 from jobkit.model.manifest import SHARDED_SERIES, Manifest, Role, StoredFile, Upload, attempt_of
+from jobkit.model.ranking import other_spellings
 
 _RESUME_WORDS = ("ckpt", "checkpoint", "last", "resume", "snapshot")
 _OLDER_WORDS = ("prev", "old", "bak", "backup")
@@ -84,7 +85,10 @@ def _metrics(save: Save) -> dict[str, float | None]:
     stale = set(state.not_measured)
     if not any(name.startswith("eval_") for name in state.measured):
         stale.update(name for part in parts for name in part.evaluated)  # a pattern may have renamed them
-    return {**{name: value for name, value in metrics.items() if name not in stale}, **state.measured}
+    kept = {
+        name: value for name, value in metrics.items() if stale.isdisjoint({name, *other_spellings(name)})
+    }
+    return {**kept, **state.measured}
 
 
 def _main_file(weights: Sequence[Member]) -> Member:

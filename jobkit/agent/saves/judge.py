@@ -152,7 +152,7 @@ class Judge:
             save.revision += 1
             if part.withdrawn:
                 _remove(self._shapes, save.id)
-        elif old.metrics != part.metrics:
+        elif (old.metrics, old.awaits_score) != (part.metrics, part.awaits_score):
             save.revision += 1
 
     def _is_whole(self, save: Save, now: float, completed: bool) -> bool:

@@ -75,6 +75,7 @@ class Part:
     members: List[Member] = field(default_factory=list)
     metrics: Dict[str, Optional[float]] = field(default_factory=dict)
     evaluated: List[str] = field(default_factory=list)  # the names that Trainer's evaluations have given
+    awaits_score: bool = False  # an event file may yet give or change its `checkpoints.best`
     commit: Optional[Commit] = None
     logs: List[str] = field(default_factory=list)  # families of files that turned out only to grow
     survived: bool = False  # the ranks lived on after its last write

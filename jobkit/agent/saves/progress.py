@@ -238,6 +238,15 @@ class Scores:
                     score.owners[lane] = waiting.part, delay
                     self._changed(waiting.part)
 
+    def knows(self, name: str) -> bool:
+        """Whether a value of this name has been measured."""
+        return name in self._latest
+
+    def unclaimed(self, lane: object) -> Values:
+        """The scores since the last step that no save of this lane has."""
+        current = (item for item in self._latest.items() if item[1].steps == self._steps.counts[item[1].rank])
+        return {name: score.value for name, score in current if lane not in score.owners}
+
     def saved(self, lane: object, part: Part, now: float) -> None:
         """A save has begun. Those of one `lane` follow each other, so they never share a score."""
         baselines = {}

@@ -10,7 +10,7 @@ import functools
 import itertools
 import posixpath
 import threading
-from typing import Callable
+from typing import Callable, Iterable
 
 from jobkit.agent.context import AttemptContext
 from jobkit.agent.saves.describing import describe, without_copies
@@ -20,6 +20,7 @@ from jobkit.agent.saves.restore import Restored
 from jobkit.agent.saves.retention import VERSIONS_OF_A_NAME, Rotation, expired
 from jobkit.errors import StorageError
 from jobkit.model.manifest import Manifest, Upload
+from jobkit.model.resolved_job import Checkpoints
 from jobkit.model.run import SavedMoment
 from jobkit.runstore import choosing
 from jobkit.runstore.checkpoints import PARALLEL_FILES, CheckpointStore
@@ -258,8 +259,7 @@ class Publisher:
         return all(held.get((file.node, file.path)) == file.sha256 for file in manifest.files)
 
     def _expire(self) -> None:
-        spared = [manifest.id for manifest in self._wanted.values() if self._rotation.is_spared(manifest)]
-        for manifest in expired(self._newest_first(), self._policy, self._ranks, spared):
+        for manifest in self._expired(self._newest_first(), self._policy):
             del self._wanted[manifest.id]
             self._garbage.update(file.key for file in manifest.objects)
             self._rotation.note_expired(manifest)
@@ -268,6 +268,14 @@ class Publisher:
         settled = [save for save in self._judge.saves.values() if save.id in self._settled]
         for save in sorted(settled, key=lambda save: save.id)[:-_FOLLOWED_SAVES]:
             self._forget(save)
+
+    def _expired(self, manifests: Iterable[Manifest], policy: Checkpoints) -> list[Manifest]:
+        """A save whose score is not final stays, and does not displace the best."""
+        saves = self._judge.saves.values()
+        awaiting = {save.id for save in saves if any(part.awaits_score for part in save.parts.values())}
+        manifests = [dataclasses.replace(m, metrics={}) if m.id in awaiting else m for m in manifests]
+        spared = [manifest.id for manifest in manifests if self._rotation.is_spared(manifest)]
+        return expired(manifests, policy, self._ranks, [*spared, *awaiting])
 
     def _steer_uploads(self) -> None:
         """Keep all nodes on one save, and bound what a slow or absent bucket makes their disks hold."""
@@ -282,9 +290,8 @@ class Publisher:
             return
         keep = self._policy.keep and self._policy.keep + _SPARE_PENDING
         drafts = {**self._wanted, **{save.id: self._draft(save) for save in waiting}}
-        spared = [manifest.id for manifest in drafts.values() if self._rotation.is_spared(manifest)]
         policy = dataclasses.replace(self._policy, keep=keep)
-        needless = {manifest.id for manifest in expired(drafts.values(), policy, self._ranks, spared)}
+        needless = {manifest.id for manifest in self._expired(drafts.values(), policy)}
         if not keep:
             behind = usable[: -VERSIONS_OF_A_NAME - _SPARE_PENDING]
             best = choosing.by_merit(drafts.values(), policy)[:1]
@@ -368,7 +375,15 @@ class Publisher:
                 "beginning. To resume, give it ${{resume}} in 'run'."
             )
         saves = [manifest for manifest in self._wanted.values() if manifest.whole and manifest.depth]
-        if metric and len(saves) > (not at_end) and not any(metric in save.metrics for save in saves):
+        may_come = any(
+            part.awaits_score for save in self._judge.saves.values() for part in save.parts.values()
+        )
+        if (
+            metric
+            and len(saves) > (not at_end)
+            and not may_come
+            and not any(metric in save.metrics for save in saves)
+        ):
             self._context.notify(
                 f"No checkpoint has the metric '{metric}' (checkpoints.best), so none is the best and 'keep' "
                 f"removes none.{choosing.other_metrics(saves, metric)} Name one that is logged at the step of a save, "

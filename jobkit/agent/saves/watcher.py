@@ -19,6 +19,7 @@ from jobkit.agent.peers.hub import Message
 from jobkit.agent.saves import formats
 from jobkit.agent.saves.collector import Collector
 from jobkit.agent.saves.describing import common_entry
+from jobkit.agent.saves.event_scores import EventScores
 from jobkit.agent.saves.lanes import Lanes
 from jobkit.agent.saves.layouts import is_pointer
 from jobkit.agent.saves.parts import Commit, Content, Form, Member, Orders, Part, Report
@@ -75,8 +76,21 @@ class Watcher:
             job.resources.nodes * devices,
             self._steps,
         )
-        self._collector = Collector(
-            lanes, self._steps, job.checkpoints.patterns, self.held, self._new_part, outputs.note_changed
+        self._event_scores: EventScores = EventScores(
+            context,
+            tree,
+            self.events,
+            lambda name: self._collector.scores.knows(name),
+            lambda part: self._collector.changed.update({part.id: part}),
+        )
+        self._collector: Collector = Collector(
+            lanes,
+            self._steps,
+            job.checkpoints.patterns,
+            self.held,
+            self._new_part,
+            outputs.note_changed,
+            self._event_scores.saved,
         )
         self._collector.continue_from(restored.placed, context.node)
         # A script that commits knows best, in this attempt as in the last.
@@ -201,6 +215,7 @@ class Watcher:
 
     def _round(self, scan: bool = False, at_end: bool = False) -> None:
         self._read_inbox()
+        self._event_scores.read()
         changes = self.events.take(self._drain, scan)
         now = time.monotonic()
         self._tables.read(changes)
@@ -210,12 +225,14 @@ class Watcher:
                 self.last_change, self.last_written = now, item.path
                 self._collector.note(item, now)
                 self._outputs.note(item)
+                self._event_scores.note(item)
                 for values, step in self._tables.rows_at(item):
                     self._collector.read(Line(self._first_rank, {"row": step}, values), now)
             elif item.commit:
                 self._take_commit(item.rank, item.commit, now)
             else:
                 self._collector.read(item, now)
+        self._event_scores.update(at_end)
         self._collector.weigh(now, self._ranks_live)
         self._outputs.choose_due(self.owns, self.withholds)
         self._report(at_end)
@@ -253,6 +270,7 @@ class Watcher:
             part.metrics = event["metrics"]
         else:
             self._collector.scores.saved(("commit", rank), part, now)
+            self._event_scores.saved(("commit", rank), part, next(iter(files), entry))
         self._collector.changed[part.id] = part
         self._commit_folders[part.id] = Path(event["folder"]), event["wait"]
 

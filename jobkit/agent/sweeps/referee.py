@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import copy
 import json
+import posixpath
+import re
 import threading
 from collections import deque
 from contextlib import suppress
@@ -16,10 +18,12 @@ from jobkit.agent.context import AttemptContext
 from jobkit.agent.uploader import Uploader
 from jobkit.errors import CorruptError, JobkitError
 from jobkit.model import records
+from jobkit.model.ranking import is_judged
 from jobkit.model.run import AttemptResult, Cause, Run, RunPaths, StopEarly
 from jobkit.model.rungs import Scoreboard, Scores, why_stop
 from jobkit.model.states import FailureKind
 from jobkit.model.sweep import worker_ids
+from jobkit.runstore.event_records import Scalar, is_named
 from jobkit.runstore.history import read_record
 from jobkit.storage.pool import map_in_threads
 
@@ -28,6 +32,7 @@ _TICK_SECONDS = 0.05
 _MOST_WORKERS = 64
 _MOST_TRIALS = 200
 _PARALLEL_READS = 8
+_SPLIT = re.compile(r"(train|e?val|test)[a-z]*")
 
 
 class Referee:
@@ -42,9 +47,10 @@ class Referee:
         self._lock = threading.Lock()
         self._board: Scoreboard | None = None
         self._earlier = Scores()  # what earlier attempts have counted
-        self._speakers: dict[str, int] = {}
+        self._speakers: dict[str, object] = {}
         self._arrived: list[str] = []
         context.on_point = lambda line: context.peers.tell_node_0("point", point=json.loads(line))
+        context.on_scalars = self._pass_on
         context.peers.listen("point", lambda message: self._points.append(message["point"]))
         self._thread = None if context.node else Uploader(self._judge, _TICK_SECONDS, lambda problem: None)
 
@@ -58,6 +64,15 @@ class Referee:
             own.finished = result.cause is None
             if not self._context.superseded:
                 self._store(board)
+
+    def _pass_on(self, folder: str, scalars: list[Scalar]) -> None:
+        """Send an event file's scores to node 0. Keras tells training from validation only by the folder."""
+        split, speaker = posixpath.basename(folder), f"{self._context.node} {folder}"
+        for _, step, tag, value in scalars:
+            if is_named(self._by, folder, tag) if self._by else is_judged(tag):
+                name = self._by or self._context.masked(f"{split}/{tag}" if _SPLIT.fullmatch(split) else tag)
+                point = {"rank": speaker, "step": step, "values": {name: value}}
+                self._context.peers.tell_node_0("point", point=point)
 
     def _judge(self) -> None:
         with self._lock:
@@ -86,7 +101,7 @@ class Referee:
         return self._board, own
 
     def _counts(self, name: str, point: dict[str, Any]) -> bool:
-        """A metric is heard from the first rank that logs it, and not again for steps that may be redone."""
+        """A metric is heard from the first rank or folder that logs it, and not again for steps that may be redone."""
         earlier, step = self._earlier.metrics.get(name), point["step"]
         is_redone = earlier and (earlier.step is None or step is None or step <= earlier.step)
         return bool(self._speakers.setdefault(name, point["rank"]) == point["rank"] and not is_redone)

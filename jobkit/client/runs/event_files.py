@@ -16,7 +16,6 @@ from jobkit.errors import ChangedError, NotFoundError
 from jobkit.model.ranking import other_spellings
 from jobkit.model.run import NODE_FOLDER_PREFIX, Run
 from jobkit.runstore.event_records import Scalar, is_event_file, read_scalars
-from jobkit.runstore.event_records import is_tensorboard_file as is_tensorboard_file
 from jobkit.runstore.history import History
 from jobkit.storage.api import Storage
 from jobkit.storage.store import ObjectInfo

@@ -43,9 +43,11 @@ TRAINER = """
         lora = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
         model = peft.get_peft_model(model, lora)
     best = dict(load_best_model_at_end=True, metric_for_best_model="score", eval_strategy="steps", eval_steps=2)
+    quiet = dict(disable_tqdm=True, eval_strategy="steps", eval_steps=3)
     arguments = transformers.TrainingArguments(
         str(OUT), max_steps=12, save_steps=2, save_total_limit=2, learning_rate=0.01, use_cpu=True,
-        per_device_train_batch_size=2, report_to="none", **(best if "best" in sys.argv else {}),
+        per_device_train_batch_size=2, report_to="none",
+        **(best if "best" in sys.argv else quiet if "quiet" in sys.argv else {}),
     )
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (64, 8))]
     observer = Observer()
@@ -218,6 +220,16 @@ def test_trainer_finds_its_best_model_after_a_restart_although_one_save_is_kept(
     assert run.curves()["eval_score"].points() == [(step, 2 - step) for step in range(2, 13, 2)]
     assert [save.metrics["eval_score"] for save in run.checkpoints() if "-" in save.name] == [-10, 0]
     assert_ranked_and_drawn(run, "eval_score")
+
+
+def test_trainer_without_its_bar_gives_a_save_no_earlier_score(jobs):
+    run = submit(
+        jobs, TRAINER, "--resume_from_checkpoint=", "quiet", nodes=1, checkpoints={"best": "eval_score"}
+    )
+    jobs.flag("never")
+    assert run.wait().state == "succeeded", log_of(run)
+    scores = {save.name: save.metrics.get("eval_score") for save in run.checkpoints() if "-" in save.name}
+    assert scores == {"checkpoint-2": None, "checkpoint-4": None, "checkpoint-6": -4, "checkpoint-8": None}
 
 
 def test_accelerate_resumes_exactly(jobs):
