@@ -74,7 +74,7 @@ class Part:
     tags: List[str] = field(default_factory=list)  # parts that share a tag are one save
     members: List[Member] = field(default_factory=list)
     metrics: Dict[str, Optional[float]] = field(default_factory=dict)
-    evaluated: List[str] = field(default_factory=list)  # the names that Trainer's evaluations have given
+    evaluated: List[str] = field(default_factory=list)  # metrics that need Trainer to have evaluated it
     awaits_score: bool = False  # an event file may yet give or change its `checkpoints.best`
     commit: Optional[Commit] = None
     logs: List[str] = field(default_factory=list)  # families of files that turned out only to grow

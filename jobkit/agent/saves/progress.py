@@ -235,6 +235,9 @@ class Scores:
                 is_open = name not in waiting.part.metrics or delay < waiting.baselines.pop(name, 0) / 2
                 if waiting.steps[line.rank] == steps_before and is_open:
                     waiting.part.metrics[name] = value
+                    # Of Trainer's lines, only the closing ones follow their save.
+                    if line.from_trainer and not self.knows("train_runtime"):
+                        waiting.part.evaluated.append(name)
                     score.owners[lane] = waiting.part, delay
                     self._changed(waiting.part)
 

@@ -229,7 +229,8 @@ def test_trainer_without_its_bar_gives_a_save_no_earlier_score(jobs):
     jobs.flag("never")
     assert run.wait().state == "succeeded", log_of(run)
     scores = {save.name: save.metrics.get("eval_score") for save in run.checkpoints() if "-" in save.name}
-    assert scores == {"checkpoint-2": None, "checkpoint-4": None, "checkpoint-6": -4, "checkpoint-8": None}
+    assert (scores.pop("checkpoint-6"), scores.pop("checkpoint-8")) == (-4, None)
+    assert set(scores.values()) <= {None}  # Trainer may delete the first two before they are stored
 
 
 def test_accelerate_resumes_exactly(jobs):

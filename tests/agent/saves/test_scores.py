@@ -8,7 +8,7 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
-# What Trainer prints and writes with `disable_tqdm`, where it evaluates more rarely than it saves.
+# What Trainer prints and writes with `disable_tqdm`, where it evaluates at other steps than it saves.
 TRAINER = """
     import json
     history = []
@@ -16,7 +16,7 @@ TRAINER = """
         if step in (2, 5):
             history.append({"eval_loss": {2: 0.123456, 5: 0.5}[step], "epoch": step / 10, "step": step})
             print({"eval_loss": f"{history[-1]['eval_loss']:.4g}", "epoch": str(step / 10)})
-        if step in (3, 5, 7):
+        if step in (1, 3, 5, 7):
             folder = OUT / f"checkpoint-{step}"
             folder.mkdir()
             for name in ("pytorch_model.bin", "optimizer.pt", "rng_state.pth"):
