@@ -67,7 +67,8 @@ def local_copy(
         return
     _module("files")  # before a long download
     selector = split_reference(source)[1]
-    with tempfile.TemporaryDirectory(prefix="jobkit-") as folder:
+    # An error's traceback keeps a file mapped, and Windows then refuses to delete it.
+    with tempfile.TemporaryDirectory(prefix="jobkit-", ignore_cleanup_errors=True) as folder:
         if selector is None and source.endswith((*_ARRAY_SUFFIXES, *pytorch_files.SUFFIXES)):
             path = Path(folder, DiskNames.of(folder).fit(parse(source).key.rpartition("/")[2]))
             if session.storage.stat(source) is None:
