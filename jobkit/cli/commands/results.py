@@ -251,11 +251,11 @@ def tensorboard(runs: tuple[str, ...], port: int | None, bucket: str | None, pro
 
 def _destination(output: Path | None) -> Path:
     """Only a file that the user named, or an earlier report, is replaced."""
-    from jobkit.client.report.page import SIGNATURE
+    from jobkit.client.submit.own_results import REPORT_SIGNATURE
 
     if output and not output.is_dir():
         return output
     path = (output or Path()) / _DEFAULT_NAME
-    if path.exists() and SIGNATURE.encode() not in path.read_bytes():
+    if path.exists() and REPORT_SIGNATURE.encode() not in path.read_bytes():
         raise UsageError(f"{path} exists and is not a jobkit report. Name a file with --output.")
     return path
