@@ -82,6 +82,10 @@ def build_bundle(
     warnings: list[str] = []
     members = _code_members(code.resolve(), exclude, warnings) if code else []
     scripts = _scripts(members, job or ResolvedJob("", []))
+    warnings += [
+        f"{name}:{line} is not UTF-8, so the node will not find a file that it names. Save it as UTF-8."
+        for name, line in scripts.not_utf8.items()
+    ]
     needles = [os.fsencode(secret) for secret in secrets if len(secret) >= SHORTEST_SECRET]
     with tempfile.TemporaryDirectory(prefix="jobkit-bundle-") as folder:
         path = Path(folder, "code.tar.gz")

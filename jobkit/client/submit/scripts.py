@@ -29,10 +29,10 @@ _HEAD = 4096
 _SHELL_ENDINGS = (".sh", ".bash", ".zsh", ".ksh", ".sbatch", ".slurm")
 _SHELL_SHEBANG = re.compile(rb"#![^\n]*\b(ba|da|k|z)?sh\b")
 _BEGINS_AS_SHELL = re.compile(
-    rb"(?:[ \t]*(?:#[^\n]*)?\r*\n)*[ \t]*(?:\w+=|\w+ *\(\)|\.{0,2}/|\$|(?:export|source|\.|set|unset|declare|readonly"
+    rb"(?:\s|#[^\n]*\n)*(?:\w+=|\w+ *\(\)|\.{0,2}/|\$|(?:export|source|\.|set|unset|declare|readonly"
     rb"|function|alias|if|for|case|cd|echo|mkdir|ulimit|module|conda|bash|python[\d.]*|pip3?|torchrun|msrun) )"
 )
-_UNKNOWN = re.compile(r"\$\{\{.*?\}\}|\$\(.*\)|`.*`|\$\{.*?\}|\$[\w@*]+")
+_UNKNOWN = re.compile(r"\$\{\{[^{}]*\}\}|\$\(.{,200}\)|`[^`]*`|\$\{[^{}]*\}|\$[\w@*]+")
 _HERE_DOCUMENT = re.compile(rb"""(?<!<)<<-? *['"\\]?([A-Za-z_]\w*)""")
 # An `exit` that closes no branch: what follows it is a payload, as in a self-extracting installer.
 _LAST_COMMAND = re.compile(rb"^exit\b[^\n]*\n(?!\s*(?:(?:fi|else|elif|done|esac)\b|;;|\}))", re.MULTILINE)
@@ -49,6 +49,7 @@ class Scripts:
         values: Iterable[str],
     ) -> None:
         """`read` gives the start of a file. `values` are the job's other texts, which may name a script."""
+        self.not_utf8: dict[str, int] = {}  # by shell script, the first such line that is no comment
         self._read = read
         self._shell: set[str] = set()
         self._programs: set[str] = set()
@@ -59,7 +60,7 @@ class Scripts:
         self._runs_a_variable = False
         for name in names:
             self._sort(name, as_utf8(read(name, _HEAD)))
-        self._follow(list(command), ".", 0)
+        self._follow(list(command), "", 0)
         self._follow_scripts()
         if self._runs_a_variable:  # as in `source "$1"`: any word may be the one that it holds
             for word in list(self._mentioned):
@@ -100,17 +101,21 @@ class Scripts:
     def _follow_scripts(self) -> None:
         while self._unread:
             name = self._unread.pop()
-            text = as_utf8(self._read(name, MAX_SCRIPT_BYTES)).partition(b"\0")[0].decode(errors="replace")
-            self._follow_text(text, posixpath.dirname(name), 0)
+            content = as_utf8(self._read(name, MAX_SCRIPT_BYTES))
+            script = _without_payload(content) if b"\0" in content else content
+            self._follow_text("" if b"\0" in script else script.decode(errors="replace"), name, 0)
 
-    def _follow_text(self, text: str, folder: str, depth: int) -> None:
-        for _, _, written in itertools.islice(simple_commands(text), MAX_COMMANDS):
+    def _follow_text(self, text: str, name: str, depth: int) -> None:
+        for line, _, written in itertools.islice(simple_commands(text), MAX_COMMANDS):
             words = [word[1:-1] if word[0] == word[-1] == "'" else word.replace('"', "") for word in written]
+            if "\ufffd" in "".join(words):
+                self.not_utf8.setdefault(name, line)
             self._mentioned.update(words)
-            self._follow(list(itertools.dropwhile(KEYWORDS.__contains__, words)), folder, depth)
+            self._follow(list(itertools.dropwhile(KEYWORDS.__contains__, words)), name, depth)
 
-    def _follow(self, words: list[str], folder: str, depth: int) -> None:
+    def _follow(self, words: list[str], caller: str, depth: int) -> None:
         """Note the file that one command runs."""
+        folder = posixpath.dirname(caller)
         program, *rest = words[program_index(words) :] or [""]
         if posixpath.basename(program) not in (*SHELLS, "source", "."):
             if "/" in program and not ASSIGNMENT.match(program):
@@ -119,7 +124,7 @@ class Scripts:
         for previous, word in itertools.pairwise(["", *rest]):
             if re.fullmatch(r"-[a-z]*c[a-z]*", previous):
                 if depth < MAX_DEPTH:
-                    self._follow_text(word, folder, depth + 1)
+                    self._follow_text(word, caller, depth + 1)
                 return
             if not (word.startswith("-") or re.fullmatch(r"-[a-z]*o", previous)):
                 self._runs_a_variable |= not posixpath.basename(_UNKNOWN.sub("*", word)).strip("*")
@@ -152,8 +157,7 @@ def _shell_for_linux(content: bytes) -> bytes:
     if b"\r" not in content:
         return content
     is_all_text = b"\0" not in content and content.count(b"\n") == content.count(b"\r\n")
-    last = None if is_all_text else _LAST_COMMAND.search(content)
-    script, payload = (content[: last.end()], content[last.end() :]) if last else (content, b"")
+    script = content if is_all_text else _without_payload(content)
     if b"\0" in script:
         return content
     lines = script.split(b"\n")
@@ -165,4 +169,9 @@ def _shell_for_linux(content: bytes) -> bytes:
         lines[index] = line.rstrip(b"\r")
         opener = None if line.endswith(b"\r") else _HERE_DOCUMENT.search(line)
         closer = opener[1] if opener and opener[1] in closers else None
-    return b"\n".join(lines) + payload
+    return b"\n".join(lines) + content[len(script) :]
+
+
+def _without_payload(content: bytes) -> bytes:
+    last = _LAST_COMMAND.search(content)
+    return content[: last.end()] if last else content

@@ -83,6 +83,7 @@ PAYLOAD = b"\x89PNG\r\n" + gzip.compress(b"x", mtime=0) + b"\r\n"
     ("name", "saved", "expected"),
     [
         ("genes.gtf", b"#!genome-build 38\r\n1\r\n", None),
+        ("table.txt", b"# a note\r\n" * 100 + TABLE, None),
         ("net.py", b"A = 1\r\n", None),
         ("tool.py", b"#!/usr/bin/python3\r\nA = 1\r\n", b"#!/usr/bin/python3\nA = 1\r\n"),
         ("app.pyz", b"#!/usr/bin/python3\r\n" + PAYLOAD, None),
@@ -100,6 +101,12 @@ PAYLOAD = b"\x89PNG\r\n" + gzip.compress(b"x", mtime=0) + b"\r\n"
 )
 def test_data_and_payloads_keep_their_bytes(name, saved, expected):
     assert shipped("python train.py", {name: saved}) == {name: expected or saved}
+
+
+def test_a_command_in_another_encoding_is_pointed_out(project):
+    write_files(project, {"a.sh": "# 说明\r\nls\r\ncd 数据\r\n".encode("gbk"), "b.sh": b"exit\n" + PAYLOAD})
+    (warning,) = members(project)[1].warnings
+    assert warning.startswith("a.sh:3 is not UTF-8")
 
 
 def test_a_launcher_behind_a_byte_order_mark_is_seen():
