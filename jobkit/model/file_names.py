@@ -14,6 +14,8 @@ from jobkit.model.resolved_job import CHECKPOINT_PATTERNS, looks_like_checkpoint
 
 CODE_FOLDER = "@code"  # what a script wrote beside its code is stored under this name
 UNCONFIRMED_SUFFIX = ".unconfirmed"
+SCRIPT_SUFFIXES = (".py", ".sh")
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".cfg", ".ini")
 
 
 def _words(alternatives: str) -> Pattern[str]:
@@ -116,6 +118,13 @@ class FileName(NamedTuple):
     def is_companion(self) -> bool:
         """Whether it is a config or tokenizer that an exported model needs beside it."""
         return bool(_COMPANION.search(self.base))
+
+    @property
+    def is_source(self) -> bool:
+        """Whether it is a script or a config, such as a person writes."""
+        return self.path.endswith(SCRIPT_SUFFIXES) or (
+            self.path.endswith(CONFIG_SUFFIXES) and not self.is_state
+        )
 
     @property
     def stands_alone(self) -> bool:

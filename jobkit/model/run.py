@@ -54,6 +54,7 @@ class Submission:
     # Handles that the scheduler must see succeed.
     waits_for: List[Dict[str, Any]] = field(default_factory=list)
     changes: List[Change] = field(default_factory=list)  # the run's `job` is as these have left it
+    mended: List[str] = field(default_factory=list)  # the files of the code that `resume --code` has changed
 
 
 @dataclass(frozen=True)

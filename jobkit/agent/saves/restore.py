@@ -22,7 +22,15 @@ from jobkit.agent.sharing import read_checkpoint_together
 from jobkit.agent.shipping.outputs import fill_outputs
 from jobkit.errors import CorruptError, NotFoundError, StorageError
 from jobkit.model import records
-from jobkit.model.file_names import UNCONFIRMED_SUFFIX, FileName, holds_weights, is_scratch, read_name, shown
+from jobkit.model.file_names import (
+    CODE_FOLDER,
+    UNCONFIRMED_SUFFIX,
+    FileName,
+    holds_weights,
+    is_scratch,
+    read_name,
+    shown,
+)
 from jobkit.model.manifest import Manifest, ResumePoint, Role, StoredFile, attempt_of
 from jobkit.model.run import NODE_FOLDER_PREFIX, OutputLinks
 from jobkit.runstore import choosing
@@ -314,7 +322,11 @@ class Restorer:
         reached = {name.family: _numbers(name) for name in sorted(own, key=_numbers)}
         whole_folders = {read_name(path).folder for path in self._placed}
         whole_folders.update(read_name(key).folder for key in keys if holds_weights(key, patterns))
-        unwanted = {*self._placed, *plan.doubtful}
+        # A script may rewrite its own config. That copy must not undo what the user has mended since.
+        mended = (
+            read_name(f"{CODE_FOLDER}/{name}") for one in self._context.run.submissions for name in one.mended
+        )
+        unwanted = {*self._placed, *plan.doubtful, *(name.path for name in mended if name.is_source)}
 
         def belongs(name: FileName) -> bool:
             unit = name.unit

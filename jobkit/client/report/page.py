@@ -15,7 +15,7 @@ from jobkit.client.runs.reader import PARALLEL_RUNS, RunReader
 from jobkit.client.runs.state import RunStatus
 from jobkit.client.runs.timeline import PHASES, AttemptStory, read_timeline
 from jobkit.client.runs.usage import describe_share, joined_usage_curves, read_usage, total_of
-from jobkit.client.submit.own_results import REPORT_SIGNATURE as SIGNATURE
+from jobkit.client.submit.own_results import REPORT_SIGNATURE
 from jobkit.model.manifest import Manifest
 from jobkit.model.run import Cause, NodeStatus
 from jobkit.model.states import RunState
@@ -123,7 +123,12 @@ def _template() -> jinja2.Template:
         number=number, setting=setting_text, duration=format_duration, size=format_size, when=_when
     )
     environment.globals.update(
-        signature=SIGNATURE, version=__version__, plot=Plot, phases=PHASES, count=count, share=describe_share
+        signature=REPORT_SIGNATURE,
+        version=__version__,
+        plot=Plot,
+        phases=PHASES,
+        count=count,
+        share=describe_share,
     )
     environment.globals["colour"] = lambda index: f"c{index % _COLOURS}"
     return environment.get_template("page.html")

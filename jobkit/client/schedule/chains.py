@@ -13,7 +13,7 @@ from jobkit.client.runs.reader import RunReader, read_earlier
 from jobkit.client.schedule import control
 from jobkit.client.schedule.dispatcher import dispatch, pick_up, with_dependencies
 from jobkit.client.submit import submission
-from jobkit.client.submit.code_changes import describe_changes
+from jobkit.client.submit.code_changes import compare_code
 from jobkit.client.submit.run_inputs import data_fingerprint
 from jobkit.errors import UsageError
 from jobkit.model import records
@@ -124,7 +124,7 @@ def claim_url(session: Session, runs: Sequence[Run]) -> str:
 def other_code_notice(session: Session, run: Run, twin: Claim, is_done: bool) -> str:
     """Tell the user why a command that was given before starts anew."""
     news = f"The code has changed since the same command made {twin.id}, so this starts anew."
-    differences = describe_changes(session.storage, run, twin.code)
+    differences = compare_code(session.storage, run, twin.code).text
     return f"{news if is_done else outdated_notice(twin.id, 'code')}\nWhat differs: {differences}."
 
 

@@ -19,7 +19,7 @@ from jobkit.client.runs.reader import LIVE_POLL_SECONDS, RunReader
 from jobkit.client.runs.state import RunStatus
 from jobkit.client.schedule import chains, control, dispatcher
 from jobkit.client.submit import run_lock, submission
-from jobkit.client.submit.code_changes import describe_changes, edited_since
+from jobkit.client.submit.code_changes import edited_since
 from jobkit.client.submit.inputs import OnProgress
 from jobkit.client.submit.tickets import Reservation
 from jobkit.compat.channels import input_values
@@ -110,7 +110,8 @@ def resume(
             again = submission.with_new_code(session, again, code, reservation)
         if status.state is RunState.SUCCEEDED:
             _require_more_to_do(session, again)
-        _say_which_code(session, status.run, again, bool(code))
+        if not code:
+            _warn_of_old_code(session, again)
         control.stop_scheduler_job(reader)
         reader.run = (chains.resume_follower if again.after else submission.start_again)(session, again)
     session.bookmark(again.id)
@@ -125,18 +126,11 @@ def code_flag(run: Run) -> str:
     return f"--code {shlex.quote((folder.relative_to(here) if folder.is_relative_to(here) else folder).as_posix())}"
 
 
-def _say_which_code(session: Session, old: Run, again: Run, is_asked_for: bool) -> None:
-    if again.code != old.code:
-        session.notify(
-            f"The run goes on with new code: {describe_changes(session.storage, again, old.code)}. "
-            "It keeps its settings, whatever the job file says now; --set changes them."
-        )
-    elif is_asked_for:
-        session.notify("The code in that folder is the same as the run's.")
-    elif edited := edited_since(session.storage, old):
+def _warn_of_old_code(session: Session, run: Run) -> None:
+    if edited := edited_since(session.storage, run):
         session.notify(
             f"The run goes on with its old code, without your changes to {some(edited)}. "
-            f"For today's code, let it end or cancel it, and run: jobkit resume {old.id} {code_flag(old)}"
+            f"For today's code, let it end or cancel it, and run: jobkit resume {run.id} {code_flag(run)}"
         )
 
 

@@ -7,6 +7,7 @@ import tarfile
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from jobkit.errors import StorageError
 from jobkit.model.packages import NOTE_FILE
@@ -17,11 +18,18 @@ from jobkit.units import some
 _CODE = "code/"
 
 
-def describe_changes(storage: Storage, run: Run, older: str) -> str:
-    """Say what sets the run's code apart from the bundle with the digest `older`, as a part of a sentence."""
+class CodeChanges(NamedTuple):
+    """What sets one bundle apart from an older one."""
+
+    text: str  # a part of a sentence
+    changed: list[str]  # the files that both have
+
+
+def compare_code(storage: Storage, run: Run, older: str) -> CodeChanges:
+    """Compare the run's code with the bundle that has the digest `older`."""
     old, new = _contents(storage, run, older), _contents(storage, run, run.code)
     if not (old and new):
-        return "the files can no longer be compared"
+        return CodeChanges("the files can no longer be compared", [])
     differing = sorted(name for name in old | new if old.get(name) != new.get(name))
     files = {name.removeprefix(_CODE): name for name in differing if name.startswith(_CODE)}
     kinds = {
@@ -32,7 +40,7 @@ def describe_changes(storage: Storage, run: Run, older: str) -> str:
     news = [f"{kind} {some(names)}" for kind, names in kinds.items() if names]
     news += ["other wheels for 'packages'"] if NOTE_FILE in differing else []
     news += ["another release of jobkit"] if any(name.startswith("runtime/") for name in differing) else []
-    return "; ".join(news) or "only empty folders, or who may read the files"
+    return CodeChanges("; ".join(news) or "only empty folders, or who may read the files", kinds["changed"])
 
 
 def edited_since(storage: Storage, run: Run) -> list[str]:

@@ -20,13 +20,13 @@ from jobkit.client.jobfile.code_files import asked_for, code_files
 from jobkit.client.submit.bundle import MAX_FILES
 from jobkit.errors import JobkitError
 from jobkit.model import records
+from jobkit.model.file_names import CONFIG_SUFFIXES, SCRIPT_SUFFIXES
 from jobkit.model.resolved_job import ResolvedJob
 from jobkit.units import some
 
 REPORT_SIGNATURE = '<meta name="generator" content="jobkit">'
 
-_SCRIPTS = (".py", ".sh")
-_SOURCES = (*_SCRIPTS, ".yaml", ".yml", ".json", ".toml", ".cfg", ".ini")
+_SOURCES = (*SCRIPT_SUFFIXES, *CONFIG_SUFFIXES)
 _SEARCHED_BYTES = 1 << 20
 _REPORT_HEAD_BYTES = 1024
 _PATH = re.compile(r"[\w./-]{1,300}")
@@ -101,7 +101,7 @@ def _pulled_below(path: Path, root: Path, read_pulls: Callable[[Path], _Pulls]) 
         pulls = read_pulls(folder)
         stamp = pulls.files and pulls.files.get(path.relative_to(folder).as_posix())
         # Where the pulled folder is the code folder itself, its scripts are what is to run.
-        if stamp and stamp == _stamp(path) and not (folder == root and path.suffix in _SCRIPTS):
+        if stamp and stamp == _stamp(path) and not (folder == root and path.suffix in SCRIPT_SUFFIXES):
             return Path(pulls.made).parent if pulls.made else folder
     return None
 

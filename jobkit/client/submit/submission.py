@@ -28,6 +28,7 @@ from jobkit.client.runs.sweeps import find_sweep_in_bucket, runs_left
 from jobkit.client.submit import run_lock
 from jobkit.client.submit.bundle import Bundle, build_bundle, runtime_archive
 from jobkit.client.submit.changes import changed_job, changes_between, code_changes_between
+from jobkit.client.submit.code_changes import compare_code
 from jobkit.client.submit.folder_bucket import share_folder_bucket
 from jobkit.client.submit.inputs import OnProgress, prepare_inputs
 from jobkit.client.submit.job_secrets import key_files, known_secrets, refuse_secrets_in, secret_values
@@ -218,11 +219,18 @@ def with_new_code(session: Session, again: Run, code: Path, reservation: Reserva
         packages = bundle.packages.digest if bundle.packages else ""
         run = dataclasses.replace(run, code=bundle.digest, packages=packages)
         if run.code == again.code:
+            session.notify("The code in that folder is the same as the run's.")
             return again
         reservation.add(needs_of(run))
         _store(session.storage, bundle, run)
     reservation.confirm()
-    return with_submission(run, changes=[*run.submission.changes, *code_changes_between(again, run)])
+    news = compare_code(session.storage, run, again.code)
+    session.notify(
+        f"The run goes on with new code: {news.text}. "
+        "It keeps its settings, whatever the job file says now; --set changes them."
+    )
+    changes = [*run.submission.changes, *code_changes_between(again, run)]
+    return with_submission(run, changes=changes, mended=news.changed)
 
 
 def record_again(session: Session, again: Run, group: str) -> None:

@@ -54,6 +54,23 @@ def test_a_mended_script_goes_on_from_its_checkpoint(jobs, invoke, monkeypatch, 
     assert not any(map(storage.stat, bundles))
 
 
+@pytest.mark.slow
+def test_a_config_that_the_script_rewrote_does_not_undo_the_mended_one(jobs):
+    script = """
+        for name in ("config.yaml", "other.yaml"):
+            print(Path(name).read_text())
+            Path(name).write_text(Path(name).read_text() + " rewritten")
+        sys.exit(ATTEMPT == 1)
+        """
+    for name in ("config.yaml", "other.yaml"):
+        (jobs.code / name).write_text("old")
+    run = jobs.submit(script)
+    run.wait(300)
+    (jobs.code / "config.yaml").write_text("mended")
+    run.resume(code=jobs.code).wait(300)
+    assert log_of(run, attempt=2) == "mended\nold rewritten\n"
+
+
 def test_a_folder_that_cannot_be_the_runs_code_is_refused(session, invoke, tmp_path):
     run = record_run(session)
     run.job.run[:] = ["bash", "train.sh"]
