@@ -47,14 +47,10 @@ class Starts:
             for one, text in self._commands
             if one.handling is not Handling.WAIVED and one.program.may_train(self._named)
         ]
-        if not any(
+        can_slip = any(
             one.program.name.startswith("$") or self._can_slip_by(one, text) for one, text in counting
-        ):
-            return False
-        words = {word for text in self._texts for word in re.findall(r"[\w./-]+", text)}
-        words.update(["bwrap"] if "bubblewrap" in self._launch.sandbox else [])
-        files = filter(None, map(self._file_of, words)) if os.geteuid() else ()
-        return not any(os.stat(file).st_mode & (stat.S_ISUID | stat.S_ISGID) for file in files)  # as sudo is
+        )
+        return can_slip and not (os.geteuid() and self._may_raise_rights())
 
     def complaint(self, lines: Sequence[str]) -> str | None:
         """The line, at the end of the rank's log, which says that the training could not be started."""
@@ -78,6 +74,21 @@ class Starts:
                 return missing
         is_idle = not self.trained and self._launch.rank == 0  # a script may well leave the other ranks idle
         return unseen[0] if unseen and is_idle and failed_starts != set() else None
+
+    def _may_raise_rights(self) -> bool:
+        """Whether the shells may start a setuid program. A script that cannot be read may well call sudo."""
+        texts = list(self._texts)
+        for text in texts:
+            for command in shell_text.commands_in(text):
+                first, *rest = command.program.command
+                script = Program(["sh", *rest]) if first in ("source", ".") else command.program
+                if script.is_shell or first.endswith(".sh"):
+                    inner = shell_text.text_of(script, self._folder) or "sudo"
+                    texts += [] if inner in texts else [inner]
+        words = {word for text in texts for word in re.findall(r"[\w./-]+", text)}
+        words.update(["bwrap"] if "bubblewrap" in self._launch.sandbox else [])
+        files = filter(None, map(self._file_of, words))
+        return any(os.stat(file).st_mode & (stat.S_ISUID | stat.S_ISGID) for file in files)
 
     def _is_missing(self, program: Program) -> bool:
         """Whether it never began and cannot be run, in scripts that neither test for it nor change their folder."""
