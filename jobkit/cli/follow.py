@@ -76,6 +76,7 @@ def _follow_sweep(sweep: SweepHandle) -> SweepStatus:
     say(f"Submitted {sweep.id} ({size}, {_backend(sweep)}). Ctrl-C stops following; the sweep goes on.")
     said: dict[str, str] = {}
     told_queued = told_missing = False
+    checked = None
     for status in sweep.watch():
         ended = sum(run.done for run in status.runs)
         for run, point in zip(status.runs, status.sweep.points, strict=True):
@@ -90,9 +91,12 @@ def _follow_sweep(sweep: SweepHandle) -> SweepStatus:
             settings = " ".join(f"{key}={value}" for key, value in point.items())
             line = f"[{ended}/{len(status.runs)}] {run.id} ({settings}) {coloured(run.state)}"
             say(f"{line}: {news}" if news else line)
-        if not (told_missing or status.done) and (missing := describe_missing_metric(status)):
-            warn(missing)
-            told_missing = True
+        signs = ended, {name for run in status.runs for name in run.metrics}
+        if signs != checked and not (told_missing or status.done):  # a check may read event files
+            checked = signs
+            if missing := describe_missing_metric(status):
+                warn(missing)
+                told_missing = True
     return status
 
 

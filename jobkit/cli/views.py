@@ -243,6 +243,9 @@ def describe_missing_metric(status: SweepStatus) -> str:
     is_overdue = wanted and any(is_held_out(name) or name in wanted for name in logged)
     if not (is_overdue or RunState.SUCCEEDED in status.counts):
         return ""
+    going = [(one, run) for one, run in zip(status.readers, status.runs, strict=True) if not run.done]
+    if any(wanted in reader.scored(run).metrics for reader, run in going):  # it is only in event files
+        return ""
     what, so_far = f"'{wanted}'" if wanted else "a score or a loss", "" if status.done else " so far"
     news = f"No run has logged {what}{so_far}.{did_you_mean(wanted or '', logged)}"
     news += f" They have: {', '.join(logged)}." if logged else ""

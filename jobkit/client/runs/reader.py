@@ -175,7 +175,9 @@ class RunReader:
             detail=detail,
             recaps=self._recaps,
         )
-        if status.done and not status.metrics and detail is Detail.FULL:  # it may have event files alone
+        wanted = {self.run.labels.get("by"), self.run.job.checkpoints.best} - {None, ""}
+        lacks_metric = not status.metrics or not wanted.issubset(status.metrics)
+        if status.done and lacks_metric and detail is Detail.FULL:  # it may be in event files alone
             status = self.scored(status)
         return self._billed(status)
 

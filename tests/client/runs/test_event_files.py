@@ -17,8 +17,11 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_ndarray, make_tensor_proto
 
 import jobkit
+from jobkit.cli.views import describe_missing_metric
 from jobkit.client.report.board import Board
 from jobkit.client.runs.reader import RunReader
+from jobkit.client.runs.sweeps import save_sweep
+from jobkit.model.sweep import Sweep
 from jobkit.runstore.event_records import read_scalars
 from tests.support.cli import JOBKIT
 from tests.support.runs import record_attempt, record_run
@@ -55,6 +58,21 @@ def test_runs_with_event_files_alone_are_ranked_and_drawn(session):
     assert jobkit.get_run(runs[1].id).status().metrics == {"val_acc": 0.9}
     assert jobkit.compare([run.id for run in runs]).best.id == runs[1].id
     assert jobkit.report([run.id for run in runs]).count("<polyline") == 2
+
+
+@pytest.mark.parametrize("end", ["succeeded", None])
+def test_a_sweep_finds_its_metric_in_event_files_beside_printed_ones(session, end):
+    runs = [record_run(session, labels={"by": "val_acc"}) for _ in range(2)]
+    for run, score in zip(runs, (0.7, 0.9), strict=True):
+        record_attempt(session, run, end=end, metrics={"val_loss": score})
+        store(session, run, NAME, events((10, "val_acc", score)))
+    sweep = Sweep(
+        "toy-sweep-abcdef", 0, [run.id for run in runs], [{"x": "1"}, {"x": "2"}], None, by="val_acc"
+    )
+    save_sweep(session, sweep)
+    status = jobkit.get_sweep(sweep.id).status()
+    assert describe_missing_metric(status) == ""
+    assert not end or (status.compare().by, status.compare().best.id) == ("val_acc", runs[1].id)
 
 
 def test_a_resumed_attempt_replaces_the_steps_that_it_went_back_on(session):
