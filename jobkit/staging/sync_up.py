@@ -138,14 +138,18 @@ class SyncUp:
                 source.url, url
             )
         if is_equal and path in self._may_differ_in_mode:
-            is_equal = self._has_mode(
-                url, _marks_of(ours) if self._is_local else self._listing.ask_marks(path)
-            )
+            is_equal = self._has_mode(url, self._marks_to_send(path, ours))
         if not is_equal:
             different.append((path, size, ours))
         elif is_settled:
             self._equal[path] = f"{ours} {theirs}"
         self._meter.add(size, 1)
+
+    def _marks_to_send(self, path: str, version: str) -> str:
+        if not self._is_local:
+            return self._listing.ask_marks(path)
+        private = is_private(version) or self._listing.in_closed_folder(path)
+        return marks_for(private, version.endswith(EXECUTABLE))
 
     def _has_mode(self, url: str, marks: str) -> bool:
         """An object from another tool has no mode, and is not sent again only to make it private."""

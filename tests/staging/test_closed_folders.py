@@ -35,6 +35,12 @@ def test_in_a_folder_bucket(data, tmp_path, root_mode, expected):
     assert readable(tmp_path / "uploaded") == readable(tmp_path / "synced") == expected
 
 
+def test_a_program_in_one_is_uploaded_once(data, s3_bucket):
+    (data / NAMES[0]).chmod(0o755)
+    copied = [sync(f"{data}/", f"s3://{s3_bucket}/data/", SyncOptions()).copied_files for _ in range(3)]
+    assert copied == [2, 0, 0]
+
+
 def test_in_a_pack(data, tmp_path):
     jobkit("pack", str(data), str(tmp_path / "pack"))
     assert {file.stat().st_mode & 0o044 for file in (tmp_path / "pack").iterdir()} == {0}
