@@ -13,11 +13,11 @@ import os
 import select
 import stat
 import struct
-import sys
 import time
 from contextlib import suppress
 from typing import Callable, Container, Iterator, NamedTuple
 
+from jobkit import system
 from jobkit.agent import processes
 from jobkit.agent.output_tree import FileState, OutputTree
 
@@ -71,9 +71,7 @@ class FileEvents:
         self._tree = tree
         self._began_ns = time.time_ns()
         self._libc = ctypes.CDLL(None)
-        self._queue = (
-            self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if sys.platform == "linux" else -1
-        )
+        self._queue = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if system.LINUX else -1
         self._folders: dict[int, str] = {}
         self._streams: dict[int, str] = {}
         self._reads: dict[int, str] = {}

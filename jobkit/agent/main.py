@@ -200,9 +200,8 @@ class Agent:
             return True
         peers.gather("heard", None)
         agreed = trials.get(0, self._run.id)
-        if (
-            not self._platform.shares_bucket()
-        ):  # a new pod may have lost files of a trial that the others ended
+        # A new pod may have lost files of a trial that the others ended.
+        if not self._platform.shares_bucket():
             agreed = min(trials.values(), key=worker.trials.index)
         if agreed != self._run.id:
             raise Elsewhere(agreed)
@@ -241,9 +240,8 @@ class Agent:
     def _poll_for_end(self) -> None:
         """All nodes may wait long for a late one, so all but node 0 look less and less often."""
         waited = self._polled_at - self._joining_since if self._node else 0
-        if time.monotonic() - self._polled_at > min(
-            max(waited, _END_POLL_SECONDS), _SLOWEST_END_POLL_SECONDS
-        ):
+        pause = min(max(waited, _END_POLL_SECONDS), _SLOWEST_END_POLL_SECONDS)
+        if time.monotonic() - self._polled_at > pause:
             self._leave_if_ended()
             self._polled_at = time.monotonic()
 

@@ -7,20 +7,19 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
 from typing import Callable, Container, Iterable, Iterator, NamedTuple, Sequence
 
+from jobkit import system
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+_prctl = ctypes.CDLL(None).prctl if system.LINUX else None
 _EXITING = 4  # a flag in /proc/PID/stat
 _CLOCK_BOOTTIME = 7
-TICK_SECONDS = (
-    1 / os.sysconf("SC_CLK_TCK") if sys.platform == "linux" else 0.0
-)  # backends import this anywhere
+TICK_SECONDS = 1 / os.sysconf("SC_CLK_TCK") if system.LINUX else 0.0  # backends import this anywhere
 # The programs that the agent runs for itself, which are no part of the job.
 _own: set[int] = set()
 _starting = threading.Lock()

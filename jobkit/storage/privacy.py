@@ -6,6 +6,7 @@ import os
 import posixpath
 import stat
 
+from jobkit import system
 from jobkit.storage.disk import give_mode
 from jobkit.storage.store import PRIVATE
 
@@ -36,6 +37,6 @@ def keep_private(path: str | os.PathLike[str], private: bool = True) -> None:
 
 def _is_closed(folder: str | os.PathLike[str]) -> bool:
     try:
-        return os.name == "posix" and not os.stat(folder).st_mode & (stat.S_IXGRP | stat.S_IXOTH)
+        return system.HAS_MODES and not os.stat(folder).st_mode & (stat.S_IXGRP | stat.S_IXOTH)
     except OSError:  # whoever reads the file reports that
         return False

@@ -6,7 +6,6 @@ import collections
 import itertools
 import socket
 import ssl
-import sys
 import threading
 import time
 import zlib
@@ -15,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Callable, Iterator, List, NamedTuple, Sequence, Tuple
 
+from jobkit import system
 from jobkit.agent.peers import link
 from jobkit.errors import JobkitError
 from jobkit.storage.disk import discard, remove_tree
@@ -163,10 +163,10 @@ class PieceServer:
 @contextmanager
 def _in_full_packets(connection: socket.socket) -> Iterator[None]:
     """TLS writes 16 KB at a time, and each write would wake the reader."""
-    if sys.platform == "linux":
+    if system.LINUX:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
     yield
-    if sys.platform == "linux":
+    if system.LINUX:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
 
 

@@ -15,13 +15,13 @@ import selectors
 import signal
 import socket
 import struct
-import sys
 import threading
 import time
 import uuid
 from pathlib import Path
 from typing import Callable, Mapping
 
+from jobkit import system
 from jobkit.agent import processes
 from jobkit.agent.ranks import exits
 from jobkit.agent.ranks.hook import shell_tracer
@@ -95,7 +95,7 @@ class Scripts:
         self._awaited: dict[int, float] = {}  # when each was first seen that should greet and has not
         self._stirred_at = time.monotonic()
         self._selector = selectors.DefaultSelector()
-        self._closed = sys.platform != "linux"
+        self._closed = not system.LINUX
         if not self._closed:
             self._kernel_tells = exits.kernel_tells()
             self._listener = socket.socket(socket.AF_UNIX)
