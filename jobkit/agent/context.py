@@ -55,9 +55,8 @@ class AttemptContext:
         self.status = NodeStatus(attempt, self.node, socket.gethostname(), time.time())
         self.superseded = False
         self.on_point: Callable[[bytes], None] = lambda line: None  # hears each line of the node's metrics
-        self.on_scalars: Callable[[str, list[Scalar]], None] | None = (
-            None  # of an event file, with its folder
-        )
+        # Hears the scalars of an event file, with its folder.
+        self.on_scalars: Callable[[str, list[Scalar]], None] | None = None
 
     def check(self) -> None:
         """Raise `Stopped` if any node has ended the attempt."""

@@ -83,9 +83,8 @@ class OutputTree:
         first, _, rest = path.partition("/")
         root, own = (self.roots[first], rest) if first in self.roots else (self.output, path)
         with suppress(OSError):  # it has gone
-            return ClosedFolders(root, root_counts=first in self.extras).hold(own) or is_private_file(
-                root / own
-            )
+            closed = ClosedFolders(root, root_counts=first in self.extras)
+            return closed.hold(own) or is_private_file(root / own)
         return False
 
     def is_root(self, place: str) -> bool:

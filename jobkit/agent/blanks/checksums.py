@@ -14,9 +14,8 @@ from jobkit.agent.blanks.containers import HEAD_BYTES, is_tar, zip_data_offset
 from jobkit.storage import disk
 
 PICKLE = re.compile(rb"\x80[\x02-\x05]")
-_NO_CHECKSUM = re.compile(
-    rb'\x93NUMPY|.{8}\{"|\xff\xfe|(\0\0)?\xfe\xff', re.DOTALL
-)  # or safetensors, UTF-16, UTF-32
+# NumPy's files, safetensors, UTF-16 and UTF-32.
+_NO_CHECKSUM = re.compile(rb'\x93NUMPY|.{8}\{"|\xff\xfe|(\0\0)?\xfe\xff', re.DOTALL)
 _EVENT_HEADER_BYTES = 12  # TensorBoard's: the length of a record, and that length's checksum
 _ZIP_ENTRY_BYTES = 46
 

@@ -181,10 +181,8 @@ class _Rewrite:
 
     def copy(self, source: str, target: str, blanks: Sequence[Blank]) -> list[Blank]:
         """Return the blanks as they lie in the copy."""
-        own, inner = (
-            [blank for blank in blanks if not blank.within],
-            [blank for blank in blanks if blank.within],
-        )
+        own = [blank for blank in blanks if not blank.within]
+        inner = [blank for blank in blanks if blank.within]
         if not inner:
             return self._splice(source, target, own)
         if not own:
@@ -236,9 +234,8 @@ class _Rewrite:
     def _pack(self, stream: Stream, blanks: Sequence[Blank], packed: BinaryIO) -> tuple[Content, list[Blank]]:
         """Add a stream like this one, with its blanks replaced, to `packed`."""
         layer, start = blanks[0].within[0], packed.tell()
-        with _scratch(self._context, _watched(stream.read(), self._on_bytes)) as old, _scratch(
-            self._context
-        ) as new:
+        content = _watched(stream.read(), self._on_bytes)
+        with _scratch(self._context, content) as old, _scratch(self._context) as new:
             moved = self.copy(
                 old, new, [dataclasses.replace(blank, within=blank.within[1:]) for blank in blanks]
             )
@@ -247,9 +244,8 @@ class _Rewrite:
                 chunks = _watched(disk.read_chunks(file.fileno(), 0, size), self._on_bytes)
                 packed.writelines(stream.pack(chunks, size, layer.level))
                 packed.flush()
-                return Content(disk.crc32_of(file.fileno(), 0, size), size, packed.tell() - start), _inside(
-                    layer, moved
-                )
+                crc32 = disk.crc32_of(file.fileno(), 0, size)
+                return Content(crc32, size, packed.tell() - start), _inside(layer, moved)
 
 
 @contextmanager

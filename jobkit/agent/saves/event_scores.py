@@ -134,9 +134,8 @@ class _Timeline:
         self.folder = folder
         self.has_metric = False
         self.ahead = deque(saves)  # they began after the last record
-        self.reached: dict[
-            str, tuple[Part, int]
-        ] = {}  # a stand-in for each other one, and the steps before it
+        # A stand-in for each other save, and the steps before it.
+        self.reached: dict[str, tuple[Part, int]] = {}
         self._metric = metric
         self._steps = Steps()
         self._scores = Scores(self._steps, lambda part: None)

@@ -79,9 +79,8 @@ class HeldFiles:
         self._sender = sender
         self._folder = context.workspace.control / "held"
         self._lock = threading.Lock()
-        self._edges: dict[
-            str, tuple[tuple[int, int], int]
-        ] = {}  # by path, for the version that was held last
+        # By path, for the version that was held last.
+        self._edges: dict[str, tuple[tuple[int, int], int]] = {}
         self._count = 0
         self._stored: dict[str, Upload] = {}
         self._lost: list[str] = []

@@ -63,9 +63,8 @@ class Outputs:
         self._lock = threading.Lock()
         self._stored = set(stored)  # the keys in the bucket
         self._dirty: dict[str, _Dirty] = {}
-        self._due: dict[
-            str, tuple[str | None, float]
-        ] = {}  # by key: the file to send or None, and since when
+        # By key: the file to send or None, and since when.
+        self._due: dict[str, tuple[str | None, float]] = {}
         self._growing: set[str] = set()  # the files that were last queued before they had rested
         self._had_content: set[str] = set()  # the files whose stored version is not empty
         self._links, self._stored_links = dict(links), dict(links)

@@ -127,9 +127,8 @@ def _pin_checkpoints(run: Run, sources: list[str], storage: Storage) -> str:
 def _copy_sweep_listing(run: Run, source: str, storage: Storage, folder: str) -> None:
     """Give a trial or a worker what its sweep's source held when the first of them was handed over."""
     shared = run.sweep_listing(source, FOR_PODS)
-    is_upload = re.match(
-        re.escape(run.paths.bucket) + r"/inputs/[0-9a-f]{32}\b", source
-    )  # which never changes
+    # An uploaded input never changes.
+    is_upload = re.match(re.escape(run.paths.bucket) + r"/inputs/[0-9a-f]{32}\b", source)
     if not shared or is_upload or source.startswith("run://"):
         return
     with tempfile.TemporaryDirectory(prefix="jobkit-listing-") as scratch:

@@ -106,9 +106,8 @@ class _Probe:
                 lambda: self._has(probe_job.RUNNING_MARK), self._patience.upload
             )
         notify("Having the scheduler stop it.")
-        self._reader.backend.cancel(
-            self._reader.run
-        )  # not through the bucket, or the agents would stop first
+        # Not through the bucket, or the agents would stop first.
+        self._reader.backend.cancel(self._reader.run)
         self._require(self._has_ended, "end")
         control.request_cancel(self._reader)
         # Kubernetes forgets a deleted job while its Pods are still in their grace period.

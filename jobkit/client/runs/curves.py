@@ -73,9 +73,8 @@ class Curve:
 
 def curves_of(tables: Iterable[PointTable]) -> dict[str, Curve]:
     """Make a curve of each metric. Where several ranks log one name, the lowest speaks for the run."""
-    logged: dict[
-        str, dict[int, tuple[int, list[Curve]]]
-    ] = {}  # by name and attempt: that rank, and its parts
+    # By name and attempt: that rank, and its parts.
+    logged: dict[str, dict[int, tuple[int, list[Curve]]]] = {}
     for table in tables:
         for name in table.columns:
             rank, part = _lowest_rank(table, name)

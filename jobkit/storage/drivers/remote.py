@@ -155,9 +155,8 @@ class RemoteStore(Store):
         with contextlib.suppress(DeniedError):
             try:
                 page = self._page(key, "", "/")
-            except (
-                TransientError
-            ):  # MinIO hangs up after such a denial, and would again if the read were repeated
+            except TransientError:
+                # MinIO hangs up after such a denial, and would again if the read were repeated.
                 page = self._page(key, "", "/")
             return all(info.key for info in page.objects)
         with contextlib.suppress(DeniedError):
