@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 WINDOWS = sys.platform == "win32"
 LINUX = sys.platform == "linux"
+MACOS = sys.platform == "darwin"
 SET_VARIABLE = '$env:{0}="..." in PowerShell, or set {0}=... in cmd' if WINDOWS else "export {}=..."
 HAS_MODES = not WINDOWS  # Windows makes up a file's permissions from its name
 
@@ -27,6 +28,11 @@ class DiskFree(NamedTuple):
 def slashed(path: str) -> str:
     """Spell a local path with "/", as keys and URLs are spelled. Windows accepts that too."""
     return path.replace(os.sep, "/")
+
+
+def slashed_folder(folder: str | os.PathLike[str]) -> str:
+    """Spell a folder in the same way and with a final "/", so that a key can be added to it."""
+    return slashed(os.path.join(folder, ""))
 
 
 if sys.platform != "win32":
@@ -96,7 +102,7 @@ if sys.platform != "win32":
         """Return the home folders of the people who use this machine."""
         import pwd
 
-        first = 501 if sys.platform == "darwin" else 1000
+        first = 501 if MACOS else 1000
         return [os.path.expanduser("~"), *(user.pw_dir for user in pwd.getpwall() if user.pw_uid >= first)]
 
     def is_alive(pid: int) -> bool:

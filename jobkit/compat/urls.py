@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-import re
 import time
 from contextlib import suppress
 from typing import Any, BinaryIO, Iterable, Iterator, NamedTuple, Union
@@ -26,7 +25,7 @@ from jobkit.compat.script_paths import (
 )
 from jobkit.errors import JobkitError, NotFoundError
 from jobkit.model.file_names import read_name
-from jobkit.model.run import NODE_FOLDER_PREFIX, RunPaths
+from jobkit.model.run import IN_NODE_FOLDER, RunPaths
 from jobkit.runstore.checkpoints import CheckpointStore
 from jobkit.runstore.history import load_run
 from jobkit.storage.api import Storage
@@ -37,7 +36,6 @@ from jobkit.storage.settings import StorageSettings
 Url = Union[str, bytes, "os.PathLike[str]"]
 
 _script_storage: list[Storage] = []
-_NODE_FOLDER = re.compile(rf"{NODE_FOLDER_PREFIX}(\d+)/(.+)", re.DOTALL)
 
 
 def resolve(url: Url) -> ScriptPath:
@@ -252,7 +250,7 @@ class OutputPath(ScriptPath):
                 status = Stat(file.size, int(manifest.created * 1e9), False)
                 yield self._unlinked(file.path), _File(f"{store.url}/{file.key}", status, False, file.sha256)
         for info in job_storage().list(output):
-            match = _NODE_FOLDER.fullmatch(info.key)
+            match = IN_NODE_FOLDER.fullmatch(info.key)
             node, name = (int(match[1]), match[2]) if match else (0, info.key)
             if node != self._facts.node:
                 yield self._unlinked(name), _File(f"{output}/{info.key}", stat_of(info), False)

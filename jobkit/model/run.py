@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional
 
@@ -345,6 +346,7 @@ class RunPaths:
 
 
 NODE_FOLDER_PREFIX = "@node"
+IN_NODE_FOLDER = re.compile(rf"{NODE_FOLDER_PREFIX}(\d+)/(.+)", re.DOTALL)  # the node, and the path below
 SCHEDULER_LOG = "scheduler"
 
 

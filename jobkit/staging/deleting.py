@@ -26,9 +26,8 @@ def guard_deletion(storage: Storage, dest: str, foreign: Sequence[str], confirm:
     if not foreign:
         return
     location = parse(dest)
-    folder = (system.slashed(os.path.realpath(location.key)) if location.is_local else location.url).rstrip(
-        "/"
-    ) + "/"
+    address = system.slashed(os.path.realpath(location.key)) if location.is_local else location.url
+    folder = address.rstrip("/") + "/"
     loss = (
         f"--delete would remove {count(len(foreign), 'file')} that jobkit did not put in {folder}, "
         f"such as {min(foreign)!r}."

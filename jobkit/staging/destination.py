@@ -29,9 +29,8 @@ from jobkit.storage.disk import TEMPORARY_PREFIX, remove_tree
 from jobkit.storage.store import EXECUTABLE, is_private
 
 OTHER_CACHE_WAIT = 600.0
-LAST_STORED = (
-    "\0stored"  # the ledger's key for the time of the newest object that the folder has been compared with
-)
+# The ledger's key for the time of the newest object that the folder has been compared with.
+LAST_STORED = "\0stored"
 
 
 class Destination:
@@ -42,7 +41,7 @@ class Destination:
 
     def __init__(self, folder: str, ledger: str, state: str, *, in_cache: bool, delete: bool) -> None:
         self.folder = folder
-        self.root = system.slashed(os.path.join(folder, ""))
+        self.root = system.slashed_folder(folder)
         self.ledger = Ledger(ledger)
         self.in_cache = in_cache
         self.is_lent = self.is_lent_to_another = False  # a copy in the cache that is in use must not change
@@ -203,15 +202,16 @@ class Destination:
 
     def recorded_by_others(self, paths: Collection[str]) -> Iterator[tuple[str, str, str]]:
         """Yield (ledger, path, entry) for each of `paths` that another sync put here, even from a nested DEST."""
-        here = system.slashed(os.path.join(os.path.realpath(self.folder), ""))
+        here = system.slashed_folder(os.path.realpath(self.folder))
         for state in [] if self.in_cache or not paths else datasets.subfolders(os.path.dirname(self._state)):
             about = datasets.read_record(state)
             if about is None or os.path.basename(state) != datasets.target_name(about.path):
                 continue
             if not (is_within(about.path, here[:-1]) or is_within(here, about.path)):
                 continue
-            there = os.path.join(about.path if os.path.isdir(about.path) else os.path.dirname(about.path), "")
-            there = system.slashed(there)
+            there = system.slashed_folder(
+                about.path if os.path.isdir(about.path) else os.path.dirname(about.path)
+            )
             for name in os.listdir(state):
                 ledger = os.path.join(state, name)
                 if name.endswith(".ledger") and ledger not in (self.ledger.path, *self.outdated_ledgers):

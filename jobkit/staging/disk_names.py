@@ -11,7 +11,6 @@ import os
 import posixpath
 import re
 import shutil
-import sys
 import unicodedata
 from contextlib import suppress
 from typing import Callable, Mapping, Sequence
@@ -40,7 +39,7 @@ class DiskNames:
 
     def __init__(self, ignores_case: bool, existing: Sequence[str] = ()) -> None:
         self.ignores_case = ignores_case
-        self.is_plain = not (ignores_case or system.WINDOWS or sys.platform == "darwin")
+        self.is_plain = not (ignores_case or system.WINDOWS or system.MACOS)
         self.gave_way = False  # to something in `existing`
         self._existing = existing
         # folder -> folded name -> its spelling on the disk, and in the source if that is known
@@ -135,9 +134,14 @@ def describe_renamed(source: str, examples: Sequence[Sequence[str]], total: int)
     )
 
 
+def link_end(path: str, target: str) -> str:
+    """Return the path that a link at `path` leads to."""
+    return posixpath.normpath(posixpath.join(posixpath.dirname(path), target))
+
+
 def fit_link(path: str, target: str, fit: Callable[[str], str]) -> str:
     """Return the target for a link at `path`, once both ends are in the places that `fit` gives them."""
-    end = posixpath.normpath(posixpath.join(posixpath.dirname(path), target))
+    end = link_end(path, target)
     if end == "." or end.split("/")[0] == ".." or (fit(end), fit(path)) == (end, path):
         return target
     return posixpath.relpath("/" + fit(end), "/" + posixpath.dirname(fit(path)))
@@ -158,10 +162,7 @@ def stand_in_for_links(root: str, links: Mapping[str, str]) -> None:
 
     One that leads to nothing, or in a circle, becomes a file that holds its target, as it does with git.
     """
-    ends = {
-        path: posixpath.normpath(posixpath.join(posixpath.dirname(path), target))
-        for path, target in links.items()
-    }
+    ends = {path: link_end(path, target) for path, target in links.items()}
 
     def write_target(path: str) -> None:
         del ends[path]

@@ -107,9 +107,8 @@ def check_archives(storage: Storage, source: str, item: Input, *, is_uploaded: b
     if not item.extract:
         return
     options = SyncOptions(extract=True, encoding=item.encoding, include=item.include, exclude=item.exclude)
-    in_pieces = storage.through(
-        Relay(storage.read_extent)
-    )  # so that a glance does not ask for a whole archive
+    # So that a glance does not ask for a whole archive.
+    in_pieces = storage.through(Relay(storage.read_extent))
     with Listing(in_pieces, source, options, Meter(source)) as listing:
         listing.finish()
         for archive in _doomed_first(sort_out(listing).archives)[:INSPECTED]:

@@ -20,7 +20,7 @@ from jobkit.staging.placeholders import POINTER_SIZES, refuse_pointer
 from jobkit.staging.sync import EVERYTHING, resolved, upload_once, without_cache
 from jobkit.staging.sync_down import explaining
 from jobkit.storage.api import Storage
-from jobkit.storage.disk import remove_tree
+from jobkit.storage.disk import CHUNK, remove_tree
 from jobkit.storage.location import parse
 from jobkit.storage.pool import Pool, check_cancelled
 from jobkit.storage.progress import Meter, Progress
@@ -29,7 +29,6 @@ from jobkit.storage.transfer import same_content
 
 SHARD_SIZE = 256 << 20
 SHARD_FILES = 50_000
-CHUNK = 1 << 20
 MEMBER_TIME = 946_684_800  # one fixed time, so that the same files always give the same shard
 
 

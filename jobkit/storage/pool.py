@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import queue
-import sys
 import threading
 import time
 from typing import Any, Callable, Sequence, TypeVar
 
+from jobkit import system
 from jobkit.errors import StorageError
 
 _PARTING_SECONDS = 2.0
@@ -130,7 +130,7 @@ class Pool:
 
 def _schedule_as_batch() -> None:
     """Tell Linux that this thread cares for throughput alone. Its share of the processor stays the same."""
-    if sys.platform == "linux":
+    if system.LINUX:
         with contextlib.suppress(OSError):  # some sandboxes refuse
             if os.sched_getscheduler(0) == os.SCHED_OTHER:  # a policy that the user chose stays
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-import posixpath
-import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -16,17 +14,16 @@ from jobkit import system
 from jobkit.errors import CorruptError, NotFoundError, UsageError
 from jobkit.model.file_names import UNCONFIRMED_SUFFIX, read_name, shown
 from jobkit.model.manifest import SHARDED_SERIES, Manifest
-from jobkit.model.run import NODE_FOLDER_PREFIX, OutputLinks, Run
+from jobkit.model.run import IN_NODE_FOLDER, NODE_FOLDER_PREFIX, OutputLinks, Run
 from jobkit.runstore.checkpoints import CheckpointStore, inside, make_link, places_of
 from jobkit.runstore.history import History, read_record
-from jobkit.staging.disk_names import DiskNames, describe_renamed, fit_link, stand_in_for_links
+from jobkit.staging.disk_names import DiskNames, describe_renamed, fit_link, link_end, stand_in_for_links
 from jobkit.staging.options import Selection, SyncOptions
 from jobkit.storage.api import Storage, one_at_a_time
 from jobkit.storage.pool import map_in_threads
 from jobkit.storage.privacy import keep_private
 from jobkit.storage.progress import Progress
 
-_NODE_FOLDER = re.compile(rf"{NODE_FOLDER_PREFIX}(\d+)/(.+)", re.DOTALL)
 _PARALLEL_FILES = 16
 
 
@@ -186,7 +183,7 @@ class Puller:
     def _plain_files(self) -> Iterator[tuple[float, _Source]]:
         output = self._run.paths.output
         for info in self._storage.list(output):
-            match = _NODE_FOLDER.fullmatch(info.key)
+            match = IN_NODE_FOLDER.fullmatch(info.key)
             node, path = (int(match[1]), match[2]) if match else (0, info.key)
             yield info.modified, _Source(node, path, f"{output}/{info.key}", info.size)
         links = read_record(self._storage, OutputLinks, self._run.paths.links(0))
@@ -237,13 +234,13 @@ def _make_links(dest: Path, links: dict[str, str], fit: Callable[[str], str]) ->
     fitted = {
         fit(path): fit_link(path, target, fit)
         for path, target in links.items()
-        if posixpath.normpath(posixpath.join(posixpath.dirname(path), target)).split("/")[0] not in ("", "..")
+        if link_end(path, target).split("/")[0] not in ("", "..")
     }
     if not system.WINDOWS:
         for path, target in fitted.items():
             make_link(dest, path, target)
         return
-    stand_in_for_links(system.slashed(os.path.join(dest, "")), fitted)
+    stand_in_for_links(system.slashed_folder(dest), fitted)
 
 
 def _require_folder(dest: Path) -> None:

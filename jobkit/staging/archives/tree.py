@@ -20,7 +20,7 @@ class Tree:
     """Fills a new folder, and knows what it holds. Links are made last, so nothing is written through one."""
 
     def __init__(self, folder: str, source: str, space: DiskSpace, names: DiskNames | None) -> None:
-        self.root = system.slashed(os.path.join(folder, ""))
+        self.root = system.slashed_folder(folder)
         self.tagged: list[tuple[str, str]] = []  # (name, path) of the members whose name the disk cannot hold
         self._names = names
         self.files: set[str] = set()
