@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from jobkit import system
 from jobkit.cli import options
 from jobkit.cli.output import exit_unless, print_json, print_table, say, warn
 from jobkit.errors import UsageError
@@ -96,7 +96,7 @@ def log_in(file: Path | None, link: bool, profile: str | None, as_json: bool, **
     else:
         click.echo(f"Saved {path}")
     if new.bucket and new.bucket != saved.get("bucket"):
-        earlier = shlex.quote(str(saved.get("bucket") or default_bucket()))
+        earlier = system.quote(system.slashed(str(saved.get("bucket") or default_bucket())))
         say(f"Runs are now stored in {new.bucket}, even with --backend local, and `jobkit list` looks there.")
         say(f"For your earlier runs, or to keep a new one where those are, add: --bucket {earlier}")
     _say_what_follows(backend, "" if name == DEFAULT else f" --profile {name}")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-import shlex
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from jobkit import system
 from jobkit.backends.base import Request
 from jobkit.client.config.session import Session
 from jobkit.client.runs.holds import GroupLocks, Hold, hold_url
@@ -123,7 +123,8 @@ def code_flag(run: Run) -> str:
     folder, here = Path(run.code_folder), Path.cwd()
     if not (run.code_folder and os.path.isdir(folder)):
         return "--code FOLDER"
-    return f"--code {shlex.quote((folder.relative_to(here) if folder.is_relative_to(here) else folder).as_posix())}"
+    shown = folder.relative_to(here) if folder.is_relative_to(here) else folder
+    return f"--code {system.quote(shown.as_posix())}"
 
 
 def _warn_of_old_code(session: Session, run: Run) -> None:

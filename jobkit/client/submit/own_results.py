@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from jobkit import system
 from jobkit.client.config.folders import data_dir
 from jobkit.client.jobfile.code_files import asked_for, code_files
 from jobkit.client.submit.bundle import MAX_FILES
@@ -57,7 +58,7 @@ def note_pull(folder: Path, made: Path | None, names: Iterable[str]) -> None:
         note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = note.with_suffix(f".{os.getpid()}.draft")
         draft.write_bytes(records.dump(pulls))
-        draft.replace(note)
+        system.replace(draft, note)
 
 
 def results_to_leave_out(
