@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 import click
 
+DAY = 86400
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 

@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from jobkit.staging.cache.datasets import CachedDataset
     from jobkit.staging.options import SyncOptions, SyncResult
 
-DAY = 86400
-
 
 @click.command("sync-data", short_help="Copy a dataset to this node, or a folder to a bucket.")
 @click.argument("source", type=click.Path(readable=False))
@@ -240,7 +238,9 @@ def list_datasets(as_json: bool) -> None:
 
 @cache_group.command("prune")
 @click.argument("sources", nargs=-1, metavar="[SOURCE]...")
-@click.option("--older-than", type=Duration(unit=DAY), help="Only those unused for 12h, 30d or so many days.")
+@click.option(
+    "--older-than", type=Duration(unit=options.DAY), help="Only those unused for 12h, 30d or so many days."
+)
 @click.option("--max-size", metavar="SIZE", help="Only until the cache is this small, such as 200G.")
 @click.option("--dry-run", is_flag=True, help="Show what would be removed, and remove nothing.")
 @options.as_json

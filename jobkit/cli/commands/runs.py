@@ -51,9 +51,13 @@ _LONGEST_REASON = 70
 )
 @click.option("--user", metavar="NAME", help="Only this user's runs. `me` means yours.")
 @click.option(
-    "--newer-than", type=Duration(unit=86400), help="Only runs submitted within 12h, 7d or so many days."
+    "--newer-than",
+    type=Duration(unit=options.DAY),
+    help="Only runs submitted within 12h, 7d or so many days.",
 )
-@click.option("--older-than", type=Duration(unit=86400), help="Only runs submitted longer ago than this.")
+@click.option(
+    "--older-than", type=Duration(unit=options.DAY), help="Only runs submitted longer ago than this."
+)
 @click.option("--ids", is_flag=True, help="Print only the ids, for another command.")
 @options.location
 @options.as_json

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from jobkit.client.cleanup.selection import Selection
     from jobkit.client.cleanup.usage import Usage
 
-_DAY = 86400
 
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 dry_run_option = click.option("--dry-run", is_flag=True, help="Show what would go, and delete nothing.")
@@ -168,7 +167,7 @@ def _remove_checkpoints(selection: Selection, yes: bool, dry_run: bool) -> None:
 @click.command("gc")
 @click.option(
     "--older-than",
-    type=Duration(unit=_DAY),
+    type=Duration(unit=options.DAY),
     default="1d",
     help="Only what was stored this long ago: 12h, 7d, or 0 for all. Default: 1d.",
 )
