@@ -189,8 +189,10 @@ class _Preparer:
             return url
         self.on_notice(f"Making {source}. Later runs reuse it.")
         with tempfile.TemporaryDirectory(prefix="jobkit-sample-") as scratch:
-            sample.write(Path(scratch))
-            data = _scan(Path(scratch))
+            files = Path(scratch, "files")  # what lies right in a temporary folder would be stored as private
+            files.mkdir()
+            sample.write(files)
+            data = _scan(files)
             self._upload(name, data, url)
         self._publish(folder, source, data)
         return url

@@ -166,6 +166,18 @@ def test_a_sample_is_made_once_for_each_version(tmp_path, monkeypatch):
     assert stored(prepare("sample://tiny-text", tmp_path / "bucket")[0]) == {"a.txt": b"2"}
 
 
+def test_a_sample_in_a_folder_bucket_is_as_readable_as_any_new_file(tmp_path, monkeypatch):
+    sample = samples.Sample(lambda folder: (folder / "a.txt").write_text("text"), 1)
+    monkeypatch.setitem(samples.SAMPLES, "tiny-text", sample)
+    before = os.umask(0o022)
+    try:
+        prepare("sample://tiny-text", tmp_path / "bucket")
+    finally:
+        os.umask(before)
+    (file,) = (tmp_path / "bucket").rglob("a.txt")
+    assert file.stat().st_mode & 0o777 == 0o644
+
+
 @pytest.mark.parametrize(
     ("url", "address"),
     [
