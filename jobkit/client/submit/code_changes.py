@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from jobkit.client.submit.scripts import shipped_forms
 from jobkit.errors import StorageError
 from jobkit.model.packages import NOTE_FILE
 from jobkit.model.run import Run
@@ -50,10 +51,9 @@ def edited_since(storage: Storage, run: Run) -> list[str]:
         for name, (digest, _, link) in _contents(storage, run, run.code).items():
             path = Path(run.code_folder, name.removeprefix(_CODE))
             with suppress(OSError):
-                if name.startswith(_CODE) and not link and path.is_file():
-                    content = path.read_bytes()
-                    if digest not in map(_digest, (content, content.replace(b"\r\n", b"\n"))):
-                        edited.append(name.removeprefix(_CODE))
+                is_file = name.startswith(_CODE) and not link and path.is_file()
+                if is_file and digest not in map(_digest, shipped_forms(path.read_bytes())):
+                    edited.append(name.removeprefix(_CODE))
     return edited
 
 

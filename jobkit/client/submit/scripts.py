@@ -75,11 +75,7 @@ class Scripts:
         """Return what to ship for a file."""
         if name in self._shell:
             return _shell_for_linux(as_utf8(content))
-        if name not in self._programs or b"\0" in content:
-            return content
-        # Other languages read CRLF, and their strings may hold it. Only the kernel's line must change.
-        first, newline, rest = content.removeprefix(codecs.BOM_UTF8).partition(b"\n")
-        return first.rstrip(b"\r") + newline + rest
+        return _program_for_linux(content) if name in self._programs else content
 
     def _sort(self, name: str, head: bytes) -> None:
         has_shebang = bool(SHEBANG.match(head))
@@ -150,6 +146,21 @@ class Scripts:
             yield from (name for name in namesakes if name in self._like_shell)
         elif (ending := f"{posixpath.basename(parent) or '*'}/{file_name}").strip("*/."):
             yield from (name for name in self._like_shell if fnmatch.fnmatchcase(f"/./{name}", f"*/{ending}"))
+
+
+def shipped_forms(content: bytes) -> Iterator[bytes]:
+    """Yield what `Scripts.for_linux` may make of a file, whichever kind it takes it for."""
+    yield content
+    yield _program_for_linux(content)
+    yield _shell_for_linux(as_utf8(content))
+
+
+def _program_for_linux(content: bytes) -> bytes:
+    """Other languages read CRLF, and their strings may hold it. Only the kernel's line must change."""
+    if b"\0" in content:
+        return content
+    first, newline, rest = content.removeprefix(codecs.BOM_UTF8).partition(b"\n")
+    return first.rstrip(b"\r") + newline + rest
 
 
 def _shell_for_linux(content: bytes) -> bytes:

@@ -1,10 +1,13 @@
 """`jobkit resume --code` mends a run's code and keeps its progress."""
 
+import dataclasses
 import tarfile
 
 import pytest
 
 import jobkit
+from jobkit.client.submit.bundle import build_bundle
+from jobkit.client.submit.code_changes import edited_since
 from tests.support.cli import jobkit as command
 from tests.support.jobs import log_of
 from tests.support.runs import record_attempt, record_run
@@ -69,6 +72,19 @@ def test_a_config_that_the_script_rewrote_does_not_undo_the_mended_one(jobs):
     (jobs.code / "config.yaml").write_text("mended")
     run.resume(code=jobs.code).wait(300)
     assert log_of(run, attempt=2) == "mended\nold rewritten\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_script_from_windows_counts_as_edited_only_if_it_was(session, tmp_path, encoding):
+    (folder := tmp_path / "code").mkdir()
+    (folder / "train.py").write_bytes(b"#!/usr/bin/env python\r\nprint(1)\r\n")
+    (folder / "train.sh").write_bytes("python train.py\r\n".encode(encoding))
+    with build_bundle(folder) as bundle:
+        run = dataclasses.replace(record_run(session), code=bundle.digest, code_folder=str(folder))
+        session.storage.upload_file(bundle.path, run.paths.code(run.code))
+    assert edited_since(session.storage, run) == []
+    (folder / "train.sh").write_bytes("python train.py --fast\r\n".encode(encoding))
+    assert edited_since(session.storage, run) == ["train.sh"]
 
 
 def test_a_folder_that_cannot_be_the_runs_code_is_refused(session, invoke, tmp_path):
