@@ -25,6 +25,11 @@ class Origin:
     def is_flag(self) -> bool:
         return self.label.startswith("--")
 
+    @property
+    def is_written(self) -> bool:
+        """Whether the user has just written the value. One from a run's record has no line."""
+        return self.is_flag or self.line is not None
+
     def at_index(self, index: int) -> Origin:
         """Return the line of this file that a parser, counting from 0, means."""
         return self if self.is_flag else Origin(self.label, self.folder, index + 1)

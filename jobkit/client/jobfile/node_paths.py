@@ -30,7 +30,7 @@ def with_node_paths(job: ResolvedJob, code: Path | None, draft: Draft) -> Resolv
     def respell(value: Any, *key: str) -> Any:
         origin = draft.at(*key)
         for text in value if isinstance(value, list) else [value or ""]:
-            if origin.is_flag or origin.line is not None:  # what is recorded has been through this
+            if origin.is_written:  # what is recorded has been through this
                 option = match[0] if (match := _OPTION.match(text)) else ""
                 changed[text] = option + _for_the_node(text[len(option) :], code, origin, draft)
         return _replaced(value, changed)

@@ -69,14 +69,25 @@ def read_script(code: Path, name: str) -> str | None:
 def shell_source(words: list[str]) -> tuple[str | None, str | None]:
     """Return the text that a command gives to `bash -c`, and the script file that it starts. One at least is None."""
     program, *rest = words[program_index(words) :] or [""]
-    if posixpath.basename(program) not in (*SHELLS, "source", "."):
+    if not runs_shell_text(program):
         return None, _in_code(program) if "/" in program else None
+    inline, script = shell_argument(rest)
+    return inline, None if script is None else _in_code(script)
+
+
+def runs_shell_text(program: str) -> bool:
+    """Whether a command's first word is a shell, or `source`."""
+    return posixpath.basename(program) in (*SHELLS, "source", ".")
+
+
+def shell_argument(arguments: list[str]) -> tuple[str | None, str | None]:
+    """Return the text after a shell's -c, or else the word that names its script."""
     previous = ""
-    for word in rest:
+    for word in arguments:
         if re.fullmatch(r"-[a-z]*c[a-z]*", previous):
             return word, None
         if not (word.startswith("-") or re.fullmatch(r"-[a-z]*o", previous)):
-            return None, _in_code(word)
+            return None, word
         previous = word
     return None, None
 

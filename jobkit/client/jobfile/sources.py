@@ -7,6 +7,7 @@ import posixpath
 import re
 from pathlib import Path
 
+from jobkit import system
 from jobkit.client.config.folders import local_path, slashed_pattern
 from jobkit.client.config.yaml_tree import Origin
 from jobkit.client.jobfile.hub import parse_hub_url
@@ -17,9 +18,9 @@ from jobkit.client.jobfile.spec import Input
 from jobkit.errors import UsageError, did_you_mean
 from jobkit.model import resolved_job
 from jobkit.model.command import PLACEHOLDER, expand_text
+from jobkit.storage.location import SCHEMES
 
-BUCKET_SCHEMES = ("obs", "s3", "file")
-INPUT_SCHEMES = (*BUCKET_SCHEMES, "hf", "sample", "run")
+INPUT_SCHEMES = (*SCHEMES, "hf", "sample", "run")
 
 _COPY_SETTINGS = ("extract", "nested", "encoding", "include", "exclude", "split", "verify")
 
@@ -55,13 +56,13 @@ def resolve_url_map(draft: Draft) -> dict[str, str]:
     for prefix, target in draft.spec.url_map.items():
         origin = draft.at("url_map", prefix)
         try:
-            if _scheme(prefix, BUCKET_SCHEMES) is None:
+            if _scheme(prefix, SCHEMES) is None:
                 raise UsageError(f"'{prefix}' is not a URL. Write the start of one, as in obs://lab/data/.")
             if not target:
                 raise UsageError(f"'{prefix}' needs a URL or a folder to stand in for it.")
             if not re.fullmatch(r"(?i)(obs|s3)://[^/]+.*|file://.+", prefix):
                 raise UsageError(f"'{prefix}' names no bucket. Write the start of a URL, as in obs://lab/.")
-            is_final = PLACEHOLDER.match(target) or _scheme(target, BUCKET_SCHEMES)
+            is_final = PLACEHOLDER.match(target) or _scheme(target, SCHEMES)
             url_map[prefix] = target if is_final else _shared_path(target, origin)
         except UsageError as error:
             raise origin.error(f"'url_map': {error}") from None
@@ -122,7 +123,7 @@ def _source(source: str, item: Input, origin: Origin) -> str:
     if scheme is None:
         if item.mode == "in-place":
             return _shared_path(source, origin)
-        if origin.is_flag or origin.line is not None:
+        if origin.is_written:
             return str(_existing(_path(source, origin)))
         # A recorded path was checked at its submission, perhaps on another system.
         return (
@@ -167,7 +168,7 @@ def _shared_path(text: str, origin: Origin) -> str:
 
 
 def _path(text: str, origin: Origin) -> Path:
-    if os.name != "nt" and re.match(r"[A-Za-z]:[\\/]|\\\\", text):
+    if not system.WINDOWS and re.match(r"[A-Za-z]:[\\/]|\\\\", text):
         raise UsageError(f"'{text}' is a Windows path. Give the path on this machine, or a relative one.")
     return local_path(text, origin.folder)
 

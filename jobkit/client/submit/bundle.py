@@ -110,9 +110,8 @@ def build_bundle(
         closed = ClosedFolders(code or Path())
         if any(member.private or closed.hold(member.name.removeprefix("code/")) for member in members):
             path.chmod(0o600)
-            archive.digest.update(
-                b"%d" % system.user_id()
-            )  # another user with this code needs a copy to read
+            # Another user with this code needs a copy to read.
+            archive.digest.update(b"%d" % system.user_id())
         files = sum(member.kind != tarfile.DIRTYPE for member in members)
         yield Bundle(path, archive.digest.hexdigest(), path.stat().st_size, files, warnings, packages)
 

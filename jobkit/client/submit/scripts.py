@@ -21,9 +21,11 @@ from jobkit.client.jobfile.shell_scripts import (
     MAX_SCRIPT_BYTES,
     SHEBANG,
     as_utf8,
+    runs_shell_text,
+    shell_argument,
     simple_commands,
 )
-from jobkit.model.launchers import ASSIGNMENT, SHELLS, program_index
+from jobkit.model.launchers import ASSIGNMENT, program_index
 
 _HEAD = 4096
 _SHELL_ENDINGS = (".sh", ".bash", ".zsh", ".ksh", ".sbatch", ".slurm")
@@ -113,19 +115,16 @@ class Scripts:
         """Note the file that one command runs."""
         folder = posixpath.dirname(caller)
         program, *rest = words[program_index(words) :] or [""]
-        if posixpath.basename(program) not in (*SHELLS, "source", "."):
+        if not runs_shell_text(program):
             if "/" in program and not ASSIGNMENT.match(program):
                 self._programs.update(self._note(program, folder, is_run=program.startswith((".", "$"))))
             return
-        for previous, word in itertools.pairwise(["", *rest]):
-            if re.fullmatch(r"-[a-z]*c[a-z]*", previous):
-                if depth < MAX_DEPTH:
-                    self._follow_text(word, caller, depth + 1)
-                return
-            if not (word.startswith("-") or re.fullmatch(r"-[a-z]*o", previous)):
-                self._runs_a_variable |= not posixpath.basename(_UNKNOWN.sub("*", word)).strip("*")
-                self._note(word, folder, is_run=True)
-                return
+        inline, script = shell_argument(rest)
+        if inline is not None and depth < MAX_DEPTH:
+            self._follow_text(inline, caller, depth + 1)
+        if script is not None:
+            self._runs_a_variable |= not posixpath.basename(_UNKNOWN.sub("*", script)).strip("*")
+            self._note(script, folder, is_run=True)
 
     def _note(self, word: str, folder: str, is_run: bool) -> list[str]:
         """Take the files that a word may name for shell scripts. In doubt, they must also begin as one."""

@@ -87,7 +87,7 @@ def fetch_wheels(wanted: PackageList, target: Target, notify: Callable[[str], No
     with tempfile.TemporaryDirectory(prefix="jobkit-wheels-") as folder:
         pins = _Resolver(wanted, target, Path(folder)).choose_versions(needs)
         wheels = _download(pins, wanted, target, Path(folder))
-        check_size(wheels)
+        _check_size(wheels)
         _check_hashes(wheels, wanted)
         graph = _graph(needs, wheels, target, follow=not wanted.no_deps)
         for name, package in graph.packages.items():
@@ -108,7 +108,7 @@ def check_wheels(wanted: PackageList, target: Target) -> list[str]:
 
 
 def _named_needs(wanted: PackageList, target: Target) -> list[Need]:
-    check_size(wanted.wheels)
+    _check_size(wanted.wheels)
     files = [Requirement("==".join(_name_and_version(path))) for path in wanted.wheels]
     return _needs([*wanted.requirements, *files], target)
 
@@ -288,7 +288,7 @@ def _name_and_version(wheel: Path) -> tuple[str, str]:
     return name, str(version)
 
 
-def check_size(wheels: list[Path]) -> None:
+def _check_size(wheels: list[Path]) -> None:
     """Refuse wheels that are too large to ship."""
     sizes = {path.name: path.stat().st_size for path in wheels}
     if (total := sum(sizes.values())) > MAX_SIZE:
