@@ -86,6 +86,13 @@ def test_jobkitignore(project):
     assert shipped(project / "app") == kept
 
 
+def test_ignore_files_ignore_case_where_the_disk_does(project):
+    write_files(project / "app", {".gitignore": ".*\nkeys/\n", "Keys/a": "", "b": ""})
+    assert shipped(project / "app") == {"Keys/a", "b"}
+    (project / "app/.GITIGNORE").symlink_to(".gitignore")
+    assert shipped(project / "app") == {"b"}
+
+
 def test_a_run_from_windows_is_run_again_from_linux():
     job = load("run: python train.py\ninputs: {data: conf}").job
     written = dataclasses.replace(job.written, sources={"data": r"C:\数据"})

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from jobkit import system
 from jobkit.client.submit.bundle import build_bundle
 from tests.client.submit.test_bundle import git, members
 from tests.support.cli import jobkit, jobkit_json
@@ -114,20 +115,22 @@ def test_a_launcher_behind_a_byte_order_mark_is_seen():
     assert load("run: bash train.sh\nresources: {devices: 2}").job.launch == "per-node"
 
 
-def test_a_checkout_without_links_and_modes_gives_the_same_bundle(project, tmp_path):
+def test_a_checkout_without_links_and_modes_gives_the_same_bundle(project, tmp_path, monkeypatch):
     write_files(project, {"tools/run.sh": "torchrun train.py\n", "note": "tools", "prog": b"\x7fELF\0"})
     for name, target in {"lib": "tools", "start.sh": "lib/run.sh"}.items():
         (project / name).symlink_to(target)
-    for name in ("tools/run.sh", "prog"):
+    for name in ("tools/run.sh", "prog", "train.py"):
         (project / name).chmod(0o755)
     for words in (["init"], ["add", "."], ["commit", "-m", "Start"]):
         git(project, *words)
     git(tmp_path, "clone", "-c", "core.symlinks=false", project, "clone")
     clone = tmp_path / "clone"
-    for name in ("tools/run.sh", "prog"):
+    for name in ("tools/run.sh", "prog", "train.py"):
         (clone / name).chmod(0o644)
     assert (clone / "start.sh").read_text() == "lib/run.sh"
-    assert members(clone)[1].digest == members(project)[1].digest
+    on_linux = members(project)[1].digest
+    monkeypatch.setattr(system, "HAS_MODES", False)
+    assert members(clone)[1].digest == on_linux
     for script in ("start.sh", "lib/run.sh"):
         job = load(f"code: {clone}\nrun: bash {script}\nresources: {{devices: 2}}").job
         assert job.launchers == ["torchrun"]
