@@ -1,4 +1,4 @@
-"""A local job's folder. It is apart from `keeper`, which only Linux can import."""
+"""The files through which the client and a keeper know each other."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from jobkit.staging.locks import try_lock
 
 
 class KeeperFolder:
-    """The files through which the client and a keeper know each other."""
+    """One submission's folder on this machine."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
