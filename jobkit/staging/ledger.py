@@ -14,6 +14,7 @@ import time
 from contextlib import suppress
 from typing import Iterable, Mapping
 
+from jobkit import system
 from jobkit.model.records import FORMAT, refuse_newer
 
 BATCH = 2000
@@ -76,9 +77,9 @@ class Ledger:
         """Replace the whole ledger in one step."""
         temporary = self.path + ".new"
         with suppress(FileNotFoundError):
-            os.unlink(temporary)
+            system.unlink(temporary)
         _append(temporary, entries)
-        os.replace(temporary, self.path)
+        system.replace(temporary, self.path)
         self.settle()
 
     def intend(self, paths: Iterable[str]) -> None:
@@ -89,7 +90,7 @@ class Ledger:
         """Drop the list of intended files, now that each has been recorded."""
         self.flush()
         with suppress(FileNotFoundError):
-            os.unlink(self._intents_path)
+            system.unlink(self._intents_path)
 
     def record(self, path: str, entry: str | None) -> None:
         """Set a path's entry, or remove it with None. It is written with the next batch."""

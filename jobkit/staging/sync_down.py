@@ -8,6 +8,7 @@ import time
 from contextlib import contextmanager, suppress
 from typing import Iterable, Iterator
 
+from jobkit import system
 from jobkit.errors import StagingError
 from jobkit.staging.cache.space import DiskSpace, on_disk
 from jobkit.staging.deleting import Confirm, guard_deletion, refuse_tracked
@@ -245,14 +246,12 @@ class SyncDown:
             return
         if fetched.bytes > fetched.files * HINT_AVERAGE_SIZE or "://" not in source:
             return
-        import shlex
-
-        packed = shlex.quote(source + "-packed") if source.count("/") > 2 else "DEST"
+        packed = system.quote(source + "-packed") if source.count("/") > 2 else "DEST"
         with suppress(OSError):  # the folder exists if the hint has been given before
             os.makedirs(os.path.join(self._root, "jobkit", "hints", short_digest(source)))
             self._meter.notice(
                 f"Copying {count(fetched.files, 'small file')} took {format_duration(seconds)}. A packed "
-                f"copy stages several times faster: jobkit pack {shlex.quote(source)} {packed}"
+                f"copy stages several times faster: jobkit pack {system.quote(source)} {packed}"
             )
 
 
