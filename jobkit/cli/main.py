@@ -58,7 +58,7 @@ class Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.commands and not ctx.resilient_parsing:
-            ctx.fail(f"No such command '{cmd_name}'.{did_you_mean(cmd_name, self.list_commands(ctx))}")
+            ctx.fail(f"There is no command '{cmd_name}'.{did_you_mean(cmd_name, self.list_commands(ctx))}")
         return self.commands.get(cmd_name)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -76,7 +76,9 @@ class Commands(click.Group):
         except click.NoSuchOption as error:
             if error.ctx and not _is_near_an_option(error) and _takes_set(error.ctx.command):
                 hint = f"For a parameter of the script: --set {error.option_name.lstrip('-')}=VALUE"
-                raise click.UsageError(f"No such option '{error.option_name}'. {hint}", error.ctx) from error
+                raise click.UsageError(
+                    f"There is no option '{error.option_name}'. {hint}", error.ctx
+                ) from error
             raise
         except UnicodeEncodeError as error:
             if os.environ.get("JOBKIT_DEBUG") or sys.getfilesystemencoding() == "utf-8":

@@ -38,8 +38,10 @@ _WAITING = (
 )
 _HINTS = {
     "PartitionTimeLimit": "The partition allows less time: cancel, and set options.slurm.time.",
-    "PartitionNodeLimit": "The partition has fewer nodes than the job asks for.",
-    "PartitionConfig": "The partition cannot give what the job asks for.",
+    "PartitionNodeLimit": "The partition has fewer nodes than the job asks for. "
+    "Cancel, and ask for fewer --nodes.",
+    "PartitionConfig": "The partition cannot give what the job asks for. "
+    "Cancel, and compare the job's resources with `sinfo`.",
     "BeginTime": "Slurm holds a requeued job for about two minutes.",
     "Dependency": "It waits for an earlier run.",
     "DependencyNeverSatisfied": "The run that it was to follow did not succeed.",
@@ -87,7 +89,10 @@ class Shell:
                     timeout=_TIMEOUT_SECONDS,
                 )
         except subprocess.TimeoutExpired:
-            raise NoAnswerError(f"Slurm {self.where} did not answer in {_TIMEOUT_SECONDS} s.") from None
+            raise NoAnswerError(
+                f"Slurm {self.where} did not answer in {_TIMEOUT_SECONDS} s. "
+                "Check that `squeue` works there, and try again."
+            ) from None
         except OSError as error:
             raise BackendError(f"Cannot run {command[0]}: {error.strerror}.") from None
         _, began, output = done.stdout.decode(errors="replace").partition(_MARK + "\n")

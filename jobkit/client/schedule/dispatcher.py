@@ -200,4 +200,4 @@ def main(group: str, bucket: str, profile: str) -> None:
         succeeded = time.monotonic()
         changed = changed if held == before else succeeded
         control.pause(changed, _FASTEST_POLL, _SLOWEST_POLL)
-    sys.exit(f"Giving up after a day of errors. To go on: jobkit wait {group}")
+    sys.exit(f"The background submitter stops after a day of errors. To go on: jobkit wait {group}")

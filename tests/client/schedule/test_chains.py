@@ -194,7 +194,7 @@ def test_the_dispatcher_outlasts_an_outage_but_not_for_ever(session, monkeypatch
     dispatcher.main(run.id, session.bucket, "")
     assert len(steps) == 3
     monkeypatch.setattr(dispatcher, "_GIVE_UP_SECONDS", 0.01)
-    with pytest.raises(SystemExit, match="Giving up"):
+    with pytest.raises(SystemExit, match="stops after a day"):
         dispatcher.main(run.id, session.bucket, "")
 
 
