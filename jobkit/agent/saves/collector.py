@@ -136,6 +136,9 @@ class Collector:
 
     def end(self, well: bool, in_order: bool) -> None:
         """The ranks are gone: `well` by themselves, or `in_order` after they were told to stop."""
+        if well:
+            self._lanes.end_well()
+            self._part_mistaken()
         for draft in self._current.values():
             draft.part.ended = well
             draft.part.saved_on_stop = in_order and draft.after_stop
@@ -186,6 +189,7 @@ class Collector:
     def _place_weights(self, name: FileName, now: float) -> Draft:
         """Add a file to the part that it continues, or begin a new part with it."""
         own_lane, rank, tags = self._lanes.read(name, now)
+        self._part_mistaken()
         lane = Lane(self._lanes.first if own_lane is None else own_lane, name.side)
         draft = self._with_folder(name.folder) or self._current.get(lane)
         if draft and self._is_same_file_again(draft, name, now):
@@ -201,6 +205,22 @@ class Collector:
         self._open[name.path] = draft
         self._wrote(draft, now)
         return draft
+
+    def _part_mistaken(self) -> None:
+        """Make a save of its own of each part whose number only passed for a rank."""
+        mistaken = self._lanes.take_mistaken()
+        for draft in self._recent if mistaken else ():
+            names = [name for name in draft.names(Role.WEIGHTS) if name.unit.path in mistaken]
+            if not names:
+                continue
+            part = draft.part
+            part.tags = [f"{name.side} {mistaken[name.unit.path]}" for name in names]
+            part.rank, part.followed = self._lanes.first, True
+            for member in part.members:
+                member.rank = None if read_name(member.path).rank is None else member.rank
+            if self._current.get(draft.lane) is draft:
+                del self._current[draft.lane]
+            self._touch(part)
 
     def _close_weights(self, name: FileName, change: Change, now: float) -> None:
         draft = self._open[name.path]

@@ -136,6 +136,12 @@ class Judge:
     def _place(self, part: Part, now: float) -> None:
         self._logs.update(part.logs)
         save = self._save_of_part.get(part.id)
+        if save and not set(save.parts[part.id].tags) <= set(part.tags):  # its number was no rank after all
+            _remove(self._shapes, save.id)
+            self._note_change(save, now)
+            if part.id != save.id:
+                del save.parts[part.id]
+                save = None
         twins = (self._save_of_tag.get(tag) for tag in part.tags)
         other = next((twin for twin in twins if twin and twin is not save and _has_room(twin, part)), None)
         if save and other and not save.whole:  # its later files show that it belongs to another rank's save
@@ -148,12 +154,15 @@ class Judge:
         self.saves[save.id], save.parts[part.id], self._save_of_part[part.id] = save, part, save
         self._save_of_tag.update(dict.fromkeys(part.tags, save))
         if old is None or (old.members, old.withdrawn) != (part.members, part.withdrawn):
-            save.whole, save.changed_at, save.look, save.steps_then = False, now, self.look + 1, {}
-            save.revision += 1
+            self._note_change(save, now)
             if part.withdrawn:
                 _remove(self._shapes, save.id)
         elif (old.metrics, old.awaits_score) != (part.metrics, part.awaits_score):
             save.revision += 1
+
+    def _note_change(self, save: Save, now: float) -> None:
+        save.whole, save.changed_at, save.look, save.steps_then = False, now, self.look + 1, {}
+        save.revision += 1
 
     def _is_whole(self, save: Save, now: float, completed: bool) -> bool:
         members, parts = save.members, [part for part in save.parts.values() if part.members]

@@ -153,6 +153,7 @@ class Steps:
 
     def __init__(self) -> None:
         self.counts: Counter[int] = Counter()  # only ranks that have moved at least once
+        self.reports: Counter[int] = Counter()  # each rank's lines with a score or a new position
         self.unfinished: dict[int, dict[str, object]] = {}  # by rank, what a line that has yet to end says
         self._positions: dict[int, dict[str, object]] = {}
 
@@ -182,6 +183,8 @@ class Steps:
         if left:
             self.counts[line.rank] += 1
             self.unfinished.pop(line.rank, None)
+        if line.values or line.position.items() - known.items():
+            self.reports[line.rank] += 1
         known.update(line.position)
         return left
 
