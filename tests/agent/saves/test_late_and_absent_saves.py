@@ -23,7 +23,7 @@ from jobkit.storage.api import Storage
 def context(tmp_path):
     """Node 0 of a run whose bucket is a folder."""
     url, storage = f"file://{tmp_path}/run", Storage()
-    submission = SimpleNamespace(first_attempt=1, resume_from=None)
+    submission = SimpleNamespace(first_attempt=1, resume_from=None, mended=[])
     run = SimpleNamespace(id="r1", url=url, paths=RunPaths(url), job=ResolvedJob("toy", ["true"]), created=0)
     run.submission, run.submissions = submission, [submission]
     context = Mock(run=run, node=0, attempt=1, storage=storage, background_storage=storage)
