@@ -46,7 +46,7 @@ def test_a_save_counts_once_its_files_are_closed_and_the_script_is_past_it(jobs,
     jobs.flag("close")
     wait_until(lambda: "optimizer.pt.unconfirmed" in pulled(run, tmp_path / "quiet"))
     assert names_of(run) == []
-    assert "not known to be whole" in jobkit("ckpt", "list", run.id).stderr
+    assert "may be cut short" in jobkit("ckpt", "list", run.id).stderr
     jobs.flag("step")
     assert wait_until(lambda: names_of(run)) == ["model.pt"]
     saved = {"model.pt": b"weights", "optimizer.pt": b"first half second half"}
