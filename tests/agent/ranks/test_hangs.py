@@ -61,7 +61,7 @@ def test_the_limit_is_longer_at_the_start_and_follows_the_longest_pause():
 def test_silent_work_is_no_hang_and_chatter_is_no_progress(tmp_path):
     steps = "for _ in range(80)"
     healthy = [
-        "for _ in range(40):\n    time.sleep(0.07)\n    time.sleep(0.11)",
+        "for _ in range(10):" + "\n    time.sleep(0.07)\n    time.sleep(0.11)" * 4,
         f"[time.sleep(0.1) or b'x' * (200 << 10) {steps}]",
         f"open('/dev/null', 'wb', 0).writelines(time.sleep(0.1) or bytes(32 << 10) {steps})",
     ]
