@@ -130,7 +130,8 @@ def test_resume_sends_what_was_left_although_the_machines_have_changed_numbers(
     assert (log_of(run), names_of(run)) == ("training\n" * 2, ["rank0.ckpt"])
     assert pulled(run, tmp_path / "out") == {
         **{f"rank{rank}.ckpt": f"weights {rank}".encode() for rank in (0, 1)},
-        "table.csv": b"rows 0", "@node1/table.csv": b"rows 1",
+        "table.csv": b"rows 0",
+        "@node1/table.csv": b"rows 1",
     }
     assert not any(list(disk.glob("*/output")) for disk in disks)
 
