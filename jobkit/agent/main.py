@@ -65,7 +65,7 @@ def _serve(platform: Platform) -> int:
             signal.signal(number, leave)
         run = load_run(platform.storage(_FIRST_READ_PATIENCE), platform.run_url())
         if platform.submission() not in (None, run.submission.number):
-            log.warning("The run has been submitted again since this agent was; leaving it to the new one.")
+            log.warning("This node stops, because the run has been submitted again.")
             return CANCELLED_EXIT_CODE
         if run.trials:
             return Worker(platform, run, functools.partial(_run_trial, platform, run)).run()
@@ -186,7 +186,7 @@ class Agent:
                 referee.close(result)
             if context.superseded and not result.final:
                 self.is_superseded = True
-                log.warning("A later attempt has begun without this agent; leaving.")
+                log.warning("This node stops, because a later attempt has begun without it.")
                 raise _Leave(CANCELLED_EXIT_CODE)
             return result
         finally:

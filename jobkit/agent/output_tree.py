@@ -51,7 +51,10 @@ class OutputTree:
         self.output = output
         self.extras = {extra.name: extra for extra in extra_folders}
         if len(self.extras) < len(extra_folders):
-            raise UsageError("Two folders in 'outputs' end in the same name, so one would hide the other.")
+            raise UsageError(
+                "Two folders in 'outputs' end in the same name, so one would hide the other. "
+                "Rename one of them."
+            )
         output.mkdir(parents=True, exist_ok=True)
         for name, extra in self.extras.items():
             extra.mkdir(parents=True, exist_ok=True)

@@ -125,11 +125,17 @@ class Shipping:
         left_out = sorted(shown(path) for path in watcher.events.left_out if not path.endswith("__pycache__"))
         if left_out:
             more = f" and {len(left_out) - 5:,} more" if left_out[5:] else ""
-            context.notify(f"Not shipped, as caches or by 'ignore_outputs': {', '.join(left_out[:5])}{more}.")
+            context.notify(
+                f"These files were not shipped, because they are caches or match 'ignore_outputs': "
+                f"{', '.join(left_out[:5])}{more}."
+            )
         problems = self._drain("checkpoints", "logs")
         watcher.catch_up()
         problems += self._drain("outputs")
-        return problems + [f"The folder {shown(path)} cannot be read." for path in watcher.events.unreadable]
+        return problems + [
+            f"The folder {shown(path)} cannot be read. Let the script make it readable to its own user."
+            for path in watcher.events.unreadable
+        ]
 
     def conclude(self, completed: bool) -> list[str]:
         """On node 0, once every node has flushed: return what is wrong with the script's own commits."""

@@ -76,7 +76,9 @@ class RunHandle:
         storage = self.session.storage
         reader = LogReader(storage, self.run, ranks, attempt or 1, attempt, tail)
         if attempt is not None and not follow and attempt not in History(storage, self.run).attempts():
-            raise UsageError(f"Run {self.id} has had no attempt {attempt}.")
+            raise UsageError(
+                f"Run {self.id} has had no attempt {attempt}. `jobkit status` lists its attempts."
+            )
         for status in self.watch() if follow else [None]:
             if status is None or status.done:
                 yield from reader.read_new()

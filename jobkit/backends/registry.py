@@ -29,7 +29,7 @@ def backend_class(name: str) -> type[Backend]:
     names = backend_names()
     if name not in names:
         raise UsageError(
-            f"There is no backend '{name}'.{did_you_mean(name, names)} Known: {', '.join(names)}."
+            f"There is no backend '{name}'.{did_you_mean(name, names)} The backends are: {', '.join(names)}."
         )
     return cast("type[Backend]", _plugins()[name].load())
 

@@ -50,7 +50,10 @@ def follow_or_detach(handle: RunHandle | SweepHandle, detach: bool, as_json: boo
     try:
         status = _follow_run(handle) if isinstance(handle, jobkit.RunHandle) else _follow_sweep(handle)
     except KeyboardInterrupt:
-        say(f"\nDetached; the {kind} goes on.\n  jobkit {look} {handle.id}\n  jobkit cancel {handle.id}")
+        say(
+            f"\nYou have stopped following, and the {kind} goes on.\n"
+            f"  jobkit {look} {handle.id}\n  jobkit cancel {handle.id}"
+        )
         if as_json:
             print_json(handle.status().to_json())
         raise click.exceptions.Exit(INTERRUPTED) from None

@@ -33,7 +33,7 @@ def load(kind: type[T], data: bytes, source: str) -> T:
         refuse_newer(document["format"], source)
         return from_dict(kind, document)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise CorruptError(f"{source} is damaged or is not a jobkit record ({error})") from error
+        raise CorruptError(f"{source} is damaged or is not a jobkit record ({error}).") from error
 
 
 def refuse_newer(number: int, source: str) -> None:

@@ -144,7 +144,7 @@ class Barrier:
             )
         if status is not None and status.state == "running" and (self._saw_copier or status != self._arrival):
             self._meter.notice(
-                f"The process copying {self._meter.label} ({status.copier}) died. Taking over."
+                f"The process copying {self._meter.label} ({status.copier}) died, so this one takes over."
             )
             return True
         if self._idle < wait:

@@ -92,7 +92,10 @@ class SavedContents(Contents):
                 yield json.loads(file.readline())
                 yield from map(json.loads, file)
         except (OSError, EOFError, ValueError, zlib.error) as error:
-            raise CorruptError(f"The listing {self._origin} is damaged ({error}).") from error
+            raise CorruptError(
+                f"The listing {self._origin} is damaged ({error}). "
+                "To list the inputs anew, resume the run with --refresh-inputs."
+            ) from error
 
 
 def save(contents: Contents, path: str | os.PathLike[str], on_objects: Callable[[int], None]) -> None:

@@ -348,7 +348,8 @@ class PathTarget(Target):
         refuse_broken_link(folder)
         if not os.path.isdir(datasets.nearest_existing(folder)):
             raise UsageError(
-                f"{datasets.nearest_existing(folder)} is a file, and {self._source} needs a folder there."
+                f"{datasets.nearest_existing(folder)} is a file, and {self._source} needs a folder there. "
+                "Move that file, or choose another DEST."
             )
         source = short_digest(self._source.rstrip("/"), self._options.extract, bool(listing.name))
         # Unpacking the same archives in another way replaces what they gave before.

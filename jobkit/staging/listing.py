@@ -390,7 +390,7 @@ def _nothing_at(storage: Storage, source: str) -> UsageError:
     if location.is_local and location.path.is_symlink() and not location.path.exists():
         return broken_link(str(location.path))
     if location.is_local and location.path.is_dir():
-        return UsageError(f"{source} is a folder with no files.")
+        return UsageError(f"{source} is a folder with no files. Check the path.")
     key = location.key.rstrip("/")
     with suppress(StorageError):
         while key:

@@ -19,11 +19,18 @@ def relative_path(name: str, source: str) -> str:
         return name
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if ".." in parts:
-        raise StagingError(f"{source} holds {name!r}, whose '..' could lead outside the destination.")
+        raise StagingError(
+            f"{source} holds {name!r}, whose '..' could lead outside the destination. Rename or exclude it."
+        )
     if "\0" in name:
-        raise StagingError(f"{source} holds {name!r}, and no file name can contain a NUL character.")
+        raise StagingError(
+            f"{source} holds {name!r}, and no file name can contain a NUL character. Rename or exclude it."
+        )
     if any(len(part.encode("utf-8", "surrogateescape")) > NAME_MAX for part in parts):
-        raise StagingError(f"{source} holds {name!r}, and a file name can have at most {NAME_MAX} bytes.")
+        raise StagingError(
+            f"{source} holds {name!r}, and a file name can have at most {NAME_MAX} bytes. "
+            "Rename or exclude it."
+        )
     return "/".join(parts)
 
 
@@ -38,7 +45,10 @@ def link_target(path: str, target: str, source: str) -> str:
     normal = posixpath.normpath(target)
     climbs = normal.split("/").count("..")
     if not target or "\0" in target or normal.startswith("/") or climbs > path.count("/"):
-        raise StagingError(f"{source} holds the link {path!r} to {target!r}, outside the destination.")
+        raise StagingError(
+            f"{source} holds the link {path!r} to {target!r}, outside the destination. "
+            "Remove or exclude that link."
+        )
     return normal
 
 
@@ -98,7 +108,9 @@ class DiskLayout:
     def _add_parents(self, key: str) -> str:
         path = relative_path(key, self.source)
         if not path or key.endswith("/."):
-            raise StagingError(f"{self.source} holds {key!r}, which cannot be a file name.")
+            raise StagingError(
+                f"{self.source} holds {key!r}, which cannot be a file name. Rename or exclude it."
+            )
         if "/" in path:
             self._add_folders(path.rpartition("/")[0], key)
         return path
@@ -158,7 +170,10 @@ def refuse_broken_link(folder: str) -> None:
     """Raise if `folder` lies behind a broken link, such as a ~/.cache whose disk is not mounted."""
     while not os.path.exists(folder):
         if os.path.islink(folder):
-            raise StagingError(f"{folder} is a link to {os.readlink(folder)}, which does not exist.")
+            raise StagingError(
+                f"{folder} is a link to {os.readlink(folder)}, which does not exist. "
+                "Mount its disk, or remove the link."
+            )
         parent = os.path.dirname(os.path.abspath(folder))
         if parent == folder:
             raise StagingError(f"The drive {folder} does not exist. Connect it, or choose another folder.")

@@ -43,7 +43,7 @@ class SyncOptions:
         try:
             b"a".decode(codecs.lookup(self.encoding or "utf-8").name, "ignore")
         except LookupError:
-            raise UsageError(f"Unknown encoding '{self.encoding}'. Try gbk, big5 or shift_jis.") from None
+            raise UsageError(f"There is no encoding '{self.encoding}'. Try gbk, big5 or shift_jis.") from None
 
     def describe(self) -> str:
         """Put into words the options that decide which files a dataset has. The cache names datasets by this."""

@@ -116,7 +116,10 @@ class _Writer:
             if SHARD.fullmatch(info.key):
                 self._existing.add(info.key)
             elif info.key != INDEX:
-                raise UsageError(f"{self._base} holds {info.key!r}, and a pack needs a folder of its own.")
+                raise UsageError(
+                    f"{self._base} holds {info.key!r}, and a pack needs a folder of its own. "
+                    "Choose an empty DEST."
+                )
 
     def _add_shard(self, number: int, rows: Rows) -> None:
         folder, origin = os.path.join(self._scratch, str(number)), parse(self._listing.base)
@@ -171,7 +174,10 @@ class _Writer:
                     crc = zlib.crc32(chunk, crc)
                     self._meter.add(len(chunk))
                 if tar.tell() - offset != size or os.fstat(file.fileno()).st_mtime_ns != written:
-                    raise ChangedError(f"{self._listing.url_of(path)} changed while it was being packed.")
+                    raise ChangedError(
+                        f"{self._listing.url_of(path)} changed while it was being packed. "
+                        "Pack again once it is no longer written."
+                    )
             write(bytes(-size % tarfile.BLOCKSIZE))
             shard.paths.append(path)
             shard.offsets.append(offset)

@@ -102,10 +102,12 @@ class Bucket:
 
     def _pause(self, error: TransientError, failures: int, waited: float) -> None:
         if waited >= self._patience:
-            raise StorageError(f"{error} Gave up after {format_duration(waited)}.") from error
+            raise StorageError(f"{error} jobkit gave up after {format_duration(waited)}.") from error
         if self._on_notice and waited > _NOTICE_AFTER and time.monotonic() - self._last_notice > 30:
             self._last_notice = time.monotonic()
-            self._on_notice(f"{error} Trying again for up to {format_duration(self._patience - waited)}.")
+            self._on_notice(
+                f"{error} jobkit tries again for up to {format_duration(self._patience - waited)}."
+            )
         jitter = 0.5 + os.urandom(1)[0] / 510
         delay = min(_FIRST_DELAY * 2 ** min(failures - 1, 10), _LONGEST_DELAY) * jitter
         wake = time.monotonic() + min(delay, self._patience - waited)

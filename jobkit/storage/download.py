@@ -78,7 +78,8 @@ class Download(NamedTuple):
         """Raise unless the store sends as many bytes as it listed."""
         if size != self.info.size:
             raise CorruptError(
-                f"{self.url} was listed with {self.info.size:,} bytes, but the store sends {size:,}."
+                f"{self.url} was listed with {self.info.size:,} bytes, but the store sends {size:,}. "
+                "Try again, and upload it anew if that stays so."
             )
 
     def _run_large(self, on_bytes: Callable[[int], None]) -> None:
@@ -152,7 +153,10 @@ class Download(NamedTuple):
             and self.info.size
             and not matches(self.bucket, self.key, Head(self.info, digest), copy)
         ):
-            raise CorruptError(f"{self.url} failed verification: the copy differs from the object.")
+            raise CorruptError(
+                f"{self.url} failed verification: the copy differs from the object. "
+                "Check the disk, and try again."
+            )
 
 
 def matches(bucket: Bucket, key: str, head: Head, path: str) -> bool:

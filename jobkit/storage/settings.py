@@ -111,7 +111,7 @@ class StorageSettings:
             keys, place = self._borrow(scheme, place)
         region = place.region
         if not (place.endpoint or region or scheme == "s3"):
-            missing = "No endpoint for obs://. Set S3_ENDPOINT, or the profile's endpoint or region."
+            missing = "No endpoint is set for obs://. Set S3_ENDPOINT, or the profile's endpoint or region."
             raise UsageError(no_keys_message(scheme) if keys == NO_KEYS else missing)
         secure, host, port = _split_endpoint(place.endpoint or _public_endpoint(scheme, region))
         named = _REGION_IN_HOST.match(host)
@@ -154,7 +154,9 @@ class StorageSettings:
     def _own_keys(self, scheme: str) -> Keys | None:
         if self.access_key or self.secret_key:
             if not (self.access_key and self.secret_key):
-                raise UsageError("The profile needs both access_key and secret_key, and has only one.")
+                raise UsageError(
+                    "The profile needs both access_key and secret_key, and has only one. Run `jobkit login`."
+                )
             return Keys(self.access_key, self.secret_key, self.session_token or "")
         path = self._keys_file()
         keys = None if self.aws_profile else keys_in_variables(scheme)
@@ -246,7 +248,7 @@ def _withheld_keys() -> dict[str, str]:
 def no_keys_message(scheme: str) -> str:
     """Say that there are no keys for "s3" or "obs", and how to give some."""
     access_name, secret_name, _ = _VARIABLES[scheme].keys
-    return f"No keys for {scheme}://. Run `jobkit login`, or set {access_name} and {secret_name}."
+    return f"No keys were found for {scheme}://. Run `jobkit login`, or set {access_name} and {secret_name}."
 
 
 def _private_endpoint(place: Place) -> str | None:

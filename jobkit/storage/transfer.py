@@ -167,7 +167,10 @@ class _Folders:
         if "\0" in info.key or any(part in ("", ".", "..") for part in parts):
             raise StorageError(f"{url!r} cannot be a file in {self.root}. Rename or exclude the object.")
         if not os.path.join(os.path.realpath(self.root + folder), "").startswith(self._real_root):
-            raise StorageError(f"{url} would be written outside {self.root}, through a link in {folder}.")
+            raise StorageError(
+                f"{url} would be written outside {self.root}, through a link in {folder}. "
+                "Remove the link, or choose another folder."
+            )
         self._make(folder)
 
     def _make(self, folder: str) -> None:

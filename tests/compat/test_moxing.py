@@ -26,7 +26,7 @@ def filled(remote, tmp_path):
 
 
 def test_without_keys_a_scripts_own_s3_url_is_not_looked_for_on_aws():
-    with pytest.raises(UsageError, match="No keys for s3://"):
+    with pytest.raises(UsageError, match="No keys were found for s3://"):
         resolve("s3://old-lab/data")  # sends no request
 
 

@@ -105,7 +105,7 @@ def test_a_waiter_takes_over_from_an_interrupted_copier(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         Rank(tmp_path, 0).cross(interrupt)
     assert future.result(60).copied_files == 1
-    assert "Taking over" in waiter.notices[0]
+    assert "takes over" in waiter.notices[0]
 
 
 def test_a_waiter_copies_again_when_the_result_is_gone(tmp_path):

@@ -38,7 +38,7 @@ def test_pack_sync_list_and_prune(tmp_path):
         (["sync-data", "gs://bucket/x"], "cannot read 'gs://'"),
         (["sync-data", ".", "--split", "2/2"], "count from 0"),
         (["sync-data", ".", "--split", "auto"], "--split I/N"),
-        (["sync-data", ".", "--extract", "--encoding", "klingon"], "Unknown encoding"),
+        (["sync-data", ".", "--extract", "--encoding", "klingon"], "There is no encoding"),
         (["cache", "prune", "--max-size", "big"], "a size such as"),
     ],
 )

@@ -112,7 +112,7 @@ def test_kill_9_of_the_copier_at_50_random_moments(bucket, start_sync, tmp_path,
         if not is_early:
             waiter = Waiter(source, dest)
         assert waiter.files.result(timeout=120) == files, f"turn {turn}"
-        taken_over += any("Taking over" in notice for notice in waiter.notices)
+        taken_over += any("takes over" in notice for notice in waiter.notices)
     print(f"taken over in {taken_over} of 50")
     assert taken_over >= 10  # in the other turns the copier had just finished, or the waiter came late
 

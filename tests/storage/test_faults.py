@@ -54,7 +54,7 @@ def test_a_stream_resumes_where_it_stopped(proxy, root, driver, fault):
 
 def test_an_outage_is_outlasted_or_reported(proxy, root):
     proxy.outage = True
-    with pytest.raises(StorageError, match=rf"{root}/a: no answer from {proxy.endpoint}.*Gave up"):
+    with pytest.raises(StorageError, match=rf"{root}/a: no answer from {proxy.endpoint}.*gave up"):
         storage_at(proxy.endpoint, patience=0.1).write_bytes(f"{root}/a", b"a")
     proxy.outage, proxy.rule = False, lambda _: "error" if proxy.faults()["error"] < 4 else None
     storage_at(proxy.endpoint).write_bytes(f"{root}/a", b"a")

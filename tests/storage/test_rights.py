@@ -43,7 +43,7 @@ def test_a_public_folder_is_read_without_keys_and_never_written(
     )
     sync(f"{root}/team/ada", str(tmp_path / "copy"), storage=storage)
     assert read_tree(tmp_path / "copy" / "data") == {"a": b"x"}
-    with pytest.raises(UsageError, match=f"No keys for {scheme}://.*not public"):
+    with pytest.raises(UsageError, match=f"No keys were found for {scheme}://.*not public"):
         storage.read_bytes(f"{root}/team/bob/b")
     with pytest.raises(UsageError, match=r"No keys.*cannot be written"):
         storage.write_bytes(f"{root}/team/ada/new", b"")

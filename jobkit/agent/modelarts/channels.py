@@ -124,7 +124,10 @@ class Channels:
                 path = self._folder(channel.name)
                 if path.is_file() or (path / name).exists():
                     return path if path.is_file() else path / name
-                raise StorageError(f"ModelArts did not download {source}: {path} does not hold it.")
+                raise StorageError(
+                    f"ModelArts did not download {source}: {path} does not hold it. "
+                    "Check that it exists in ModelArts' region and is open to its agency."
+                )
         return None
 
     def _folder(self, name: str) -> Path:
@@ -246,7 +249,10 @@ class _ChannelStorage(Storage):
         if location.is_local:
             return super().bucket(location)
         if location.bucket != self._run.bucket:
-            raise StorageError(f"{location.url} is not one of the job's inputs, so no channel brings it.")
+            raise StorageError(
+                f"{location.url} is not one of the job's inputs, so no channel brings it. "
+                "Add it under 'inputs'."
+            )
         return self._bucket
 
 

@@ -80,7 +80,10 @@ class ModelArts(Platform):
             return "127.0.0.1"
         hosts = os.environ.get("VC_WORKER_HOSTS") or os.environ.get("BATCH_CUSTOM0_HOSTS")
         if not hosts:
-            raise JobkitError("ModelArts did not name the job's nodes: VC_WORKER_HOSTS is not set.")
+            raise JobkitError(
+                "ModelArts did not name the job's nodes: VC_WORKER_HOSTS is not set. "
+                "Submit with --nodes 1, and test the platform with `jobkit doctor --live`."
+            )
         first = hosts.split(",")[0].strip()
         return first.partition(":")[0] if first.count(":") == 1 else first
 
@@ -200,7 +203,10 @@ def _node_number(launch: Launch) -> int:
     pod = os.environ.get("MA_CURRENT_INSTANCE_NAME") or os.environ.get("BATCH_TASK_CURRENT_INSTANCE")
     number = int(index) if index else rank_table.pod_index(pod or "")
     if number is None and launch.nodes > 1:
-        raise JobkitError("ModelArts did not say which node this is: VC_TASK_INDEX is not set.")
+        raise JobkitError(
+            "ModelArts did not say which node this is: VC_TASK_INDEX is not set. "
+            "Submit with --nodes 1, and test the platform with `jobkit doctor --live`."
+        )
     return number or 0
 
 

@@ -77,7 +77,10 @@ class Peers:
                 peers.close()
             waited = limit - (deadline - time.monotonic())
             time.sleep(min(max(waited / 20, 0.05), 1.0))
-        raise JoinError(f"Node {node} could not join node 0 at {master} within {format_duration(limit)}.")
+        raise JoinError(
+            f"Node {node} could not join node 0 at {master} within {format_duration(limit)}. "
+            "Check that the nodes can reach each other on TCP ports 20000 to 31999."
+        )
 
     @property
     def is_connected(self) -> bool:

@@ -233,4 +233,7 @@ def _listen(address: str, token: str) -> socket.socket:
             continue
         listener.setblocking(False)
         return listener
-    raise JobkitError(f"Node 0 could listen on none of the ports {hub_ports(token)}.")
+    raise JobkitError(
+        f"Node 0 could listen on none of the ports {hub_ports(token)}. "
+        "Submit the job again, which picks other ports."
+    )

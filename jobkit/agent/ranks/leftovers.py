@@ -93,7 +93,7 @@ class Leftovers:
             self._announced = True
             names = ", ".join(sorted({Program(process.command).name for process in roles.workers}))
             self._context.notify(
-                f"The ranks have exited; waiting for the processes that they left running: {names}. "
+                f"The ranks have exited, and jobkit waits for the processes that they left running: {names}. "
                 "If one is a monitor or a server, name it in 'processes.helpers'."
             )
 
@@ -107,4 +107,6 @@ class Leftovers:
         self.excuse(roles)
         names = sorted({Program(process.command).name for process in roles.helpers})
         if names:
-            self._context.notify(f"Ended the helpers that the script left running: {', '.join(names)}.")
+            self._context.notify(
+                f"jobkit ended the helpers that the script left running: {', '.join(names)}."
+            )

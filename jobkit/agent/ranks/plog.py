@@ -43,7 +43,7 @@ def keep_plogs(context: AttemptContext, folders: set[Path]) -> None:
         context.notify(f"Ascend's plog files could not be kept: {error}")
     else:
         if newest:
-            context.notify(f"Kept {count(len(newest), 'plog file')} of Ascend's runtime in {url}.")
+            context.notify(f"jobkit kept {count(len(newest), 'plog file')} of Ascend's runtime in {url}.")
 
 
 def plog_folder(env: dict[str, str], code: Path) -> Path:

@@ -158,7 +158,10 @@ class Ranks:
             self._leftover_codes.append(-signal.SIGKILL)  # one of them may have been writing a checkpoint
         processes.send([-group for group in self._groups()], signal.SIGKILL)
         if processes.kill_all(processes.descendants):
-            self._context.notify("Some processes survived SIGKILL; a device driver or a mount may be stuck.")
+            self._context.notify(
+                "Some processes survived SIGKILL; a device driver or a mount may be stuck. "
+                "If it happens again, tell whoever runs this node."
+            )
         deadline = time.monotonic() + 1
         while (self._running() or self.scripts.running()) and time.monotonic() < deadline:
             self._reap_orphans()

@@ -87,7 +87,10 @@ class Namespace:
         try:
             return dict(json.loads(self._call("GET", kind, name, query=query)))
         except (ValueError, TypeError):
-            raise BackendError(f"{self.server} does not answer like a Kubernetes API server.") from None
+            raise BackendError(
+                f"{self.server} does not answer like a Kubernetes API server. "
+                "Check the server in your kubeconfig."
+            ) from None
 
     def _call(
         self,

@@ -136,7 +136,10 @@ class KubernetesBackend(Backend):
         namespace.create(merge_native(request["job"], {"spec": {"suspend": True}}))
         job = namespace.get("Job", name)
         if job is None:
-            raise BackendError(f"Job {name} was deleted as soon as it was made.")
+            raise BackendError(
+                f"Job {name} was deleted as soon as it was made. "
+                "Check the cluster's policies with `kubectl get events`."
+            )
         owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": job["metadata"]["uid"]}
         for key, item in request.items():
             if key != "job":

@@ -73,7 +73,9 @@ class LocalBackend(Backend):
 
     def check(self, run: Run) -> None:
         if not shutil.which(self._python(run)):
-            raise UsageError(f"options.local.python: cannot run '{self._python(run)}'.")
+            raise UsageError(
+                f"options.local.python: cannot run '{self._python(run)}'. Give the path of a Python program."
+            )
         job = run.job
         # A shell script may switch to another Python, and `packages` may bring MindSpore.
         if job.launch == "mindspore" and job.run[0] == "python" and not job.packages:

@@ -160,7 +160,7 @@ def submit_once(api: Api, name: str, make_body: Callable[[], Document], notify: 
             duplicate = isinstance(error, RefusedError) and error.code == DUPLICATE_NAME
             if isinstance(error, RefusedError) and not duplicate:
                 raise
-            notify(f"{error} Looking whether the job exists.")
+            notify(f"{error} jobkit is checking whether the job was made.")
             found = _wait_until_listed(api, name, error, known_to_exist=duplicate)
             if found:
                 return _stop_twins(api, found, notify)

@@ -55,7 +55,8 @@ def connect(options: Mapping[str, Any], settings: StorageSettings) -> Connection
     project_id = options.get("project_id") or variable("HUAWEICLOUD_SDK_PROJECT_ID")
     if not (endpoint or region):
         raise UsageError(
-            "Which ModelArts? Run `jobkit login`, or set options.modelarts.region (or MODELARTS_ENDPOINT)."
+            "No region or endpoint of ModelArts is set. "
+            "Run `jobkit login`, or set options.modelarts.region (or MODELARTS_ENDPOINT)."
         )
     # A private install's keys must not be shown to the public cloud's IAM.
     if not project_id and not (region and (not endpoint or variable("HUAWEICLOUD_SDK_IAM_ENDPOINT"))):

@@ -53,7 +53,8 @@ class AccountChecks:
         if region != stored:
             return (
                 "failed",
-                f"ModelArts is in {region} and OBS in {stored}. A job reads only its own region's buckets.",
+                f"ModelArts is in {region} and OBS in {stored}. A job reads only its own region's buckets. "
+                "Use a bucket in ModelArts' region.",
             )
         return "ok", f"ModelArts and OBS are both in {region}."
 
@@ -87,11 +88,19 @@ class AccountChecks:
                 hint = did_you_mean(shown, [one.id for one in known]) or " See `jobkit engines`."
                 return "failed", f"This account has no engine {shown}.{hint}"
         if catalog.python_in(name) in ("3.5", "3.6"):
-            return "failed", f"{name} has Python {catalog.python_in(name)}, and jobkit needs 3.7 or newer."
+            return (
+                "failed",
+                f"{name} has Python {catalog.python_in(name)}, and jobkit needs 3.7 or newer. "
+                "See `jobkit engines`.",
+            )
         built_for = catalog.architecture_in(name)
         flavor = next((one for one in self._flavors if one.id == bodies.flavor_of(self._run)), None)
         if flavor and built_for and flavor.architecture not in (None, built_for):
-            return "failed", f"{name} is for {built_for}, and {flavor.id} is {flavor.architecture}."
+            return (
+                "failed",
+                f"{name} is for {built_for}, and {flavor.id} is {flavor.architecture}. "
+                "Choose an engine and a flavor that match.",
+            )
         if engine.get("image_url"):
             if problem := bodies.image_problem(name):
                 return "failed", problem

@@ -173,11 +173,17 @@ def check_job_keys(run: Run, settings: StorageSettings) -> str:
         )
     left = seconds_left(keys)
     if left is None:
-        return "The job gets temporary keys of unknown lifetime. Once they lapse, it can store nothing."
+        return (
+            "The job gets temporary keys of unknown lifetime. Once they lapse, it can store nothing. "
+            "Use keys that outlast the job."
+        )
     if left <= 0:
         raise UsageError(f"The keys for the job lapsed {format_duration(-left)} ago. Renew them.")
     if left < (run.job.resources.max_time or _USUAL_RUN_SECONDS):
-        return f"The job's keys lapse in {format_duration(left)}, perhaps before it ends. It can then store nothing."
+        return (
+            f"The job's keys lapse in {format_duration(left)}, perhaps before it ends. It can then store nothing. "
+            "Use keys that outlast the job."
+        )
     return ""
 
 

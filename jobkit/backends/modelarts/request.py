@@ -380,4 +380,4 @@ def _volume_problems(volumes: list[Mapping[str, Any]], dedicated: bool) -> Itera
         if not target.startswith("/") or target in _RESERVED_MOUNTS:
             yield f"Nothing can be mounted at '{target}'. Choose an absolute path such as /mnt/data."
         elif targets.count(target) > 1:
-            yield f"Two mounts share the path {target}."
+            yield f"Two mounts share the path {target}. Give each its own."

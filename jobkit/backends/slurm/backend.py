@@ -59,7 +59,10 @@ class SlurmBackend(Backend):
         if not options.host and not shutil.which("sbatch"):
             raise UsageError("sbatch is not on this machine. To use a login node, set options.slurm.host.")
         if options.container and not run.job.image:
-            raise UsageError(f"options.slurm.container is {options.container}, but the job has no 'image'.")
+            raise UsageError(
+                f"options.slurm.container is {options.container}, but the job has no 'image'. "
+                "Add one, or remove that option."
+            )
         self.settings.environment(storage_schemes(run))  # raises if the nodes cannot be told the way
 
     def can_wait_for(self, run: Run, earlier: Run) -> bool:
@@ -136,7 +139,7 @@ class SlurmBackend(Backend):
             return folder, cluster.sbatch(folder, files, arguments)
 
         def announce(error: BackendError) -> None:
-            payload.notify(f"{error} Looking for the job before trying again.")
+            payload.notify(f"{error} jobkit looks for the job before it tries again.")
 
         try:
             return with_retries(find_or_start, _RETRY_PAUSES, _is_transient, announce)

@@ -75,7 +75,7 @@ def log_in(file: Path | None, link: bool, profile: str | None, as_json: bool, **
     from jobkit.storage.settings import keys_in_variables
 
     if link and not file:
-        raise click.UsageError("--link needs a FILE.")
+        raise click.UsageError("--link needs a file of keys, as in: jobkit login --link credentials.csv")
     name = profile_name(profile)
     saved = login.saved_values(name)
     storage = saved.get("storage") if isinstance(saved.get("storage"), dict) else None
@@ -122,7 +122,7 @@ def _ask_for_keys() -> Keys:
 
     if not sys.stdin.isatty():
         raise UsageError(
-            "No keys, and no terminal to ask on. Run `jobkit login credentials.csv`, "
+            "No keys were given, and there is no terminal to ask on. Run `jobkit login credentials.csv`, "
             "or set HUAWEICLOUD_SDK_AK and HUAWEICLOUD_SDK_SK."
         )
     access_key = click.prompt("Access key id (not shown)", hide_input=True, err=True)
@@ -169,7 +169,7 @@ def doctor(
     from jobkit.client.submit.submission import JobFlags, order_job
 
     if not (job or live) and any(flags.values()):
-        raise click.UsageError("--set, --input, --nodes and --devices change a job: name one.")
+        raise click.UsageError("--set, --input, --nodes and --devices change a job, so name the job too.")
     session = Session(bucket, profile, say)
     loaded = order_job(session, job, JobFlags(**flags)).job if job else None
     findings = []

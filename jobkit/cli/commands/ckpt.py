@@ -65,7 +65,9 @@ def list_checkpoints(run: str, bucket: str | None, profile: str | None, as_json:
         say(store.why_none())
     unconfirmed = [f"{save.name} ({save.id})" for save in saves if not save.whole]
     if unconfirmed:
-        say(f"Kept, but not known to be whole, so used only when named: {', '.join(unconfirmed[:5])}.")
+        say(
+            f"These saves may be cut short, so they are used only if you name them: {', '.join(unconfirmed[:5])}."
+        )
 
 
 @ckpt.command()

@@ -271,7 +271,7 @@ def prune_datasets(
     for dataset in pruned.removed:
         click.echo(_name(dataset))
     for dataset in pruned.in_use:
-        say(f"Kept {_name(dataset)}: it is in use.")
+        say(f"{_name(dataset)} stays, because it is in use.")
     verb = "Would remove" if dry_run else "Removed"
     say(f"{verb} {count(len(pruned.removed), 'dataset')} ({format_size(pruned.freed_bytes)}).")
 

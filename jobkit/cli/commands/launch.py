@@ -216,7 +216,7 @@ def sweep(
         follow_or_detach(handle, detach, as_json)
         return
     if cancelled:
-        raise UsageError("--cancelled goes with --retry.")
+        raise UsageError("--cancelled works only with --retry. Add that, or leave it out.")
     points = sweep_points(grid, random, draws, seed)
     judging = Judging(stop_early, by, goal)
     display = ProgressDisplay()

@@ -98,7 +98,7 @@ def list_runs(
         say(
             f"No run in {where} {'is in that state' if wanted == RunFilter() else 'meets these conditions'}."
             if states or wanted != RunFilter()
-            else f"No runs in {where} yet. Try: jobkit submit resnet-lincls"
+            else f"There are no runs in {where} yet. Try: jobkit submit resnet-lincls"
         )
 
 

@@ -67,5 +67,5 @@ def _bucket(text: str | None) -> str | None:
 
 def _ca_file(text: str | None) -> str | None:
     if text and not os.path.isfile(os.path.expanduser(text)):
-        raise UsageError(f"The CA file {text} does not exist.")
+        raise UsageError(f"The CA file {text} does not exist. Check the path after --ca-file.")
     return text and os.path.abspath(os.path.expanduser(text))

@@ -93,7 +93,9 @@ def _explaining_errors(url: str, address: HubAddress) -> Iterator[None]:
             "set HF_TOKEN. A dataset is written hf://datasets/ORG/REPO."
         ) from error
     except errors.RevisionNotFoundError as error:
-        raise UsageError(f"{url}: '{address.repo}' has no revision '{address.revision}'.") from error
+        raise UsageError(
+            f"{url}: '{address.repo}' has no revision '{address.revision}'. Check the name after the @."
+        ) from error
     except Exception as error:  # the HTTP library and its errors differ between the hub's releases
         response = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
         if getattr(response, "status_code", None) == 404:  # a mirror does not say what is missing

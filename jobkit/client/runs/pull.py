@@ -96,7 +96,8 @@ class Puller:
         _make_links(dest, links, fit)
         if damaged:
             raise CorruptError(
-                f"Damaged or missing in the bucket: {', '.join(sorted(damaged))}. All else is in {dest}."
+                f"These files are damaged or missing in the bucket: {', '.join(sorted(damaged))}. "
+                f"All the others are in {dest}."
             )
         return Pulled(dest, len(placed), sum(source.size for source in placed.values()), names=tuple(placed))
 

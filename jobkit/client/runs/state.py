@@ -286,7 +286,9 @@ def _under_way(run: Run, attempt: int, nodes: list[NodeStatus]) -> RunStatus:
     metrics = {name: value for node in reversed(nodes) for name, value in node.metrics.items()}
     started = any(phase.name == "running" for node in nodes for phase in node.phases)
     quiet = min((node.quiet_for for node in nodes), default=0)
-    message = f"No progress for {format_duration(quiet)}." if quiet > _WORTH_SAYING_SECONDS else ""
+    message = (
+        f"It has made no progress for {format_duration(quiet)}." if quiet > _WORTH_SAYING_SECONDS else ""
+    )
     state = RunState.RUNNING if started else RunState.STAGING
     return RunStatus(run, state, attempt, message, metrics, nodes=nodes)
 
@@ -340,7 +342,7 @@ def _before_start(
     if hold and hold.group == status.id and not status.run.after:
         notes.append(_describe_hand_over(hold))
     elif hold and hold.is_abandoned:
-        notes.append(f"Nothing is there to submit it. Run: jobkit wait {hold.group}")
+        notes.append(f"Its background submitter is not running. To start it again: jobkit wait {hold.group}")
     elif hold:
         turn = "" if awaited or hold.group == status.id else " in its turn"
         notes.append(f"{hold.host} will submit it{turn}, and must stay on.")

@@ -204,7 +204,9 @@ def _shards(index: Path) -> dict[str, Path]:
         raise CorruptError(f"{index} does not map tensors to the files beside it.") from None
     for shard in set(shards.values()):
         if not shard.is_file():
-            raise CorruptError(f"{index} names {shard.name}, which is missing.")
+            raise CorruptError(
+                f"{index} names {shard.name}, which is missing. Put all the files of the model in one folder."
+            )
     return shards
 
 

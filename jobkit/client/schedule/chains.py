@@ -45,7 +45,7 @@ def start_follower(session: Session, run: Run) -> Run:
     elif twin:
         status = control.supervise(RunReader(session, twin))
         if not status.done:
-            session.notify(f"This job is already submitted, as {twin.id}. Picking it up.")
+            session.notify(f"This job is already submitted, as {twin.id}. No second run is made.")
             if status.hold:
                 pick_up(session, status.hold)
             return status.run

@@ -77,7 +77,7 @@ def _values(flag: str, key: str, given: str | Sequence[object]) -> list[str]:
             f"Draw from a range instead, as in --random {key}=int:LOW:HIGH."
         )
     if not values:
-        raise UsageError(f"{flag} {key} has no values.")
+        raise UsageError(f"{flag} {key} has no values. List them with commas, as in lr=0.1,1.")
     [(twice, times)] = Counter(values).most_common(1)
     if times > 1:
         raise UsageError(f"{flag} {key} lists '{twice}' twice. To repeat a run, vary its seed.")

@@ -169,7 +169,7 @@ def _pick_up(reader: SweepReader, max_parallel: int | None) -> bool:
             return False
         session.notify(f"This sweep has already run, as {status.id}. To run it all anew, add --again.")
         return True
-    session.notify(f"This sweep is already submitted, as {status.id}. Picking it up.")
+    session.notify(f"This sweep is already submitted, as {status.id}. No second sweep is made.")
     if max_parallel != reader.sweep.max_parallel and reader.sweep.workers:
         session.notify(
             "Its trials are shared out among its workers already, so --max-parallel stays as it was."

@@ -32,7 +32,9 @@ def order_rerun(session: Session, run: Run, flags: JobFlags) -> Order:
         )
     for url in [run.paths.code(run.code), *([run.paths.packages(run.packages)] if run.packages else [])]:
         if not session.storage.stat(url):
-            raise NotFoundError(f"The code of run {run.id} is no longer at {url}.")
+            raise NotFoundError(
+                f"The code of run {run.id} is no longer at {url}. Submit the job again from its folder."
+            )
     staged = _staged_inputs(session, run)
     for name, item in job.inputs.items():
         if item == run.job.inputs.get(name):

@@ -93,7 +93,8 @@ class Tree:
         """Give an earlier member a second name."""
         if original not in self.files:
             raise StagingError(
-                f"{self._source} holds {path!r} as a hard link to {original!r}, which is missing or left out."
+                f"{self._source} holds {path!r} as a hard link to {original!r}, which is missing or left out. "
+                "Include both, or exclude both."
             )
         if original in self.links:
             self._add_link(path, self.links[original])
@@ -156,7 +157,9 @@ class Tree:
         return is_same_content(self.root + path, inner.root + name)
 
     def _file_and_folder(self, path: str) -> StagingError:
-        return StagingError(f"{self._source} holds {path!r} both as a folder and as a file or link.")
+        return StagingError(
+            f"{self._source} holds {path!r} both as a folder and as a file or link. Exclude one of them."
+        )
 
 
 def is_same_content(first: str, second: str) -> bool:

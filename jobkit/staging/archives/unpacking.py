@@ -87,7 +87,10 @@ class Unpacker:
             inner = [path for path in inner if formats.starts_archive(_head(tree.root + path))]
             findings.inner_archives, findings.inner_example = len(inner), inner[0] if inner else ""
         elif inner and depth == DEEPEST:
-            raise StagingError(f"{packed.source} lies {DEEPEST} archives deep and holds still more of them.")
+            raise StagingError(
+                f"{packed.source} lies {DEEPEST} archives deep and holds still more of them. "
+                "Extract it without --nested."
+            )
         else:
             self._unpack_inner(packed.source, unpacked, inner, choice, depth + 1)
         return unpacked
@@ -260,7 +263,10 @@ def _with_one_encoding(packed: Packed, stated: str | None, read: Callable[[NameD
 
 def _path(name: str, source: str) -> str:
     if name.startswith("/") and name.strip("/"):
-        raise StagingError(f"{source} holds {name!r}, an absolute path outside the destination.")
+        raise StagingError(
+            f"{source} holds {name!r}, an absolute path outside the destination. "
+            "Repack it with relative paths."
+        )
     return relative_path(name, source)
 
 

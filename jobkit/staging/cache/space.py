@@ -95,7 +95,7 @@ class DiskSpace:
         for dataset, used_bytes in victims:
             if evict(dataset.folder):
                 self._meter.notice(
-                    f"Evicted {dataset.about.source} ({format_size(used_bytes)}) to make room."
+                    f"jobkit removed {dataset.about.source} ({format_size(used_bytes)}) from the cache to make room."
                 )
 
 

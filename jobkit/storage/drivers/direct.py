@@ -207,7 +207,8 @@ class _Route:
             tls = tls_context(access.ca_file, access.ca_pem) if access.secure else None
         except OSError as error:
             raise UsageError(
-                f"{access.ca_file or 'JOBKIT_CA_CERTIFICATES'} is not a PEM certificate."
+                f"{access.ca_file or 'JOBKIT_CA_CERTIFICATES'} is not a PEM certificate. "
+                "Give a file that begins with -----BEGIN CERTIFICATE-----."
             ) from error
         self.access = access
         self.base = "/" if label else f"/{bucket}/"

@@ -176,7 +176,10 @@ class RemoteStore(Store):
         body.version, body.digest = self._version(key, headers.get("etag")), from_metadata(headers, METADATA)
         span = headers.get("content-range")
         if not (span.startswith(f"bytes {start}-") if span else start == 0):
-            raise StorageError(f"{self.root}{key}: the store, or a proxy before it, ignores byte ranges.")
+            raise StorageError(
+                f"{self.root}{key}: the store, or a proxy before it, ignores byte ranges. "
+                "Reach the store without that proxy (no_proxy)."
+            )
         size = span.rpartition("/")[2] if span else headers.get("content-length", "")
         if size.isdigit():
             body.size = int(size)

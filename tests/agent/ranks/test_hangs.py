@@ -115,7 +115,7 @@ def test_why_leads_with_the_odd_one_out_and_plog_files_are_kept(jobs, tmp_path):
     assert cause.message.startswith("Rank 2 on node 1 is in `read_batch` (train.py:")
     assert "; the other 3 wait in `all_reduce`." in cause.message
     assert "ranks 0, 1, 3, innermost call first:" in cli("why", run.id).stdout
-    assert "Kept 4 plog files" in notices_of(run)
+    assert "kept 4 plog files" in notices_of(run)
     kept = f"{run.url}/attempts/1/plog/node-1/debug/plog/plog-2_1.log"
     assert run.session.storage.read_bytes(kept) == b"[ERROR] HCCL"
     assert "no running ranks" in cli("stacks", run.id, code=2).stderr

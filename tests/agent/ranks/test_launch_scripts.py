@@ -271,7 +271,7 @@ def test_a_hidden_failure_is_explained(outcomes):
         assert "processes.may_fail" in outcome["notices"][-1]
     assert outcomes["python msrun ok SIGKILL | tee log"]["cause"]["rank"] == 1
     assert outcomes["touch log; tail -f log & python train.py ok"]["notices"] == [
-        "Ended the helpers that the script left running: tail."
+        "jobkit ended the helpers that the script left running: tail."
     ]
 
 

@@ -153,7 +153,7 @@ def test_a_leftover_helper_is_ended_and_the_run_succeeds(jobs):
     run = jobs.submit("print(subprocess.Popen(['sleep', '600']).pid)", timeouts={"save": "1s"})
     assert run.wait().state == "succeeded"
     assert gone(int(log_of(run)))
-    assert "Ended the helpers" in notices_of(run)
+    assert "ended the helpers" in notices_of(run)
 
 
 @pytest.mark.slow

@@ -290,5 +290,5 @@ def test_with_no_keys_nothing_is_contacted(cloud, minio, monkeypatch):
     for name in minio.env().keys() - {"S3_ENDPOINT"}:
         monkeypatch.delenv(name)
     for command in (["submit", "resnet-lincls", "--backend", "modelarts"], ["flavors"]):
-        assert "No keys for ModelArts. Run `jobkit login`" in jobkit(*command, code=2).stderr
+        assert "No keys were found for ModelArts. Run `jobkit login`" in jobkit(*command, code=2).stderr
     assert (cloud.calls["all"], cloud.traffic.connections) == (0, 0)

@@ -369,7 +369,7 @@ class TestThroughSsh:
         handle = jobs.submit("report")
         finish(handle)
         assert harness.accepted(handle.run) == 1
-        assert "Looking for the job" in jobs.notices[-1]
+        assert "looks for the job" in jobs.notices[-1]
         assert keys_file(handle).parent.parent == login.home / ".local/state/jobkit/slurm"
 
     def test_path_that_the_login_node_lacks_is_refused(self, jobs):

@@ -47,7 +47,7 @@ def test_a_detached_submission_says_where_it_went(submit):
         ("secrets: [NOT_SET_HERE]", [], "NOT_SET_HERE is not set"),
         ("options: {local: {python: no-such-python}}", [], "cannot run"),
         ("image: lab/a:1", ["--backend=kubernetes"], "Pods cannot see the bucket"),
-        ("", ["--bucket=s3://lab/runs"], "No keys for s3://"),
+        ("", ["--bucket=s3://lab/runs"], "No keys were found for s3://"),
         ("inputs: {data: 'sample://digits'}", [], "needs the module 'sklearn'"),
     ],
 )
