@@ -157,8 +157,11 @@ def _read_about(script: Script) -> _Other:
     if program.is_shell:  # otherwise its commands speak for it
         matters = handling is Handling.HIDDEN and may_hold_training(shell_text.text_of(program, folder))
         handling = Handling.HIDDEN if matters else Handling.WAIVED
+    elif handling is None and script.ancestors:
+        handling = shell_text.handling_of_variables(texts[0])
     elif handling is None:  # an orphan that no script names may be some library's daemon
-        handling = shell_text.handling_of_variables(texts[0]) if script.ancestors else Handling.WAIVED
+        is_hidden = script.from_shell and Handling.HIDDEN in map(shell_text.handling_of_variables, texts)
+        handling = Handling.HIDDEN if is_hidden else Handling.WAIVED
     return _Other(handling, any(re.search(r"\bp?kill(all)?\b", text) for text in texts))
 
 

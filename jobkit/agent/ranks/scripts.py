@@ -65,6 +65,7 @@ class Script:
     stderr: str
     plogs: Path
     counts: bool = False  # whether its bad end fails the run
+    from_shell: bool = False  # a tracer has followed it here, so only shells and wrappers stood above it
     replaced: bool = False  # it became another program
     connection: socket.socket | None = None
     handle: int | None = None
@@ -283,6 +284,7 @@ class Scripts:
             stderr,
             plog_folder(dict(env), Path(env.get("PWD", ""))),
         )
+        script.from_shell = bool(self._tracers) and processes.tracer_of(pid) in self._tracers
         earlier = self._running.get(pid)
         if earlier:  # it has replaced itself with another program
             earlier.replaced = True
