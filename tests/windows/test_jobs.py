@@ -140,7 +140,7 @@ def test_ctrl_c_detaches_and_the_dispatcher_outlives_its_command(windows, cloud,
         await_text(log, b"Submitted")
         first.send_signal(signal.SIGINT)
         assert first.wait(120) == 130
-        await_text(log, b"Detached")
+        await_text(log, b"stopped following")
     with started(
         windows, log, "sweep", *job, "--grid=lr=1,2", "--after=last", "--detach", cwd=project
     ) as sweep:
