@@ -42,7 +42,7 @@ def kill_dispatchers(private_home):
         killed = 0
         for process in psutil.process_iter():
             try:
-                if os.readlink(f"/proc/{process.pid}/fd/1").startswith(f"{private_home}/home/dispatchers/"):
+                if os.readlink(f"/proc/{process.pid}/fd/2").startswith(f"{private_home}/home/dispatchers/"):
                     process.kill()
                     killed += 1
             except (OSError, psutil.Error):
